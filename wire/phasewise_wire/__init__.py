@@ -1,0 +1,1 @@
+"""What the parts of Phasewise agree on: the protocol, KV framing, hashes, metrics and settings."""

@@ -1,0 +1,111 @@
+"""Every metric that Phasewise exports. docs/metrics.md is generated from this list."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+from phasewise_wire.roles import POOLS
+
+# Scrape set-ups add their own `namespace`, `service` and `pod`, so ours carry a prefix.
+IDENTITY_LABELS = {name: f"phasewise_{name}" for name in ("namespace", "service", "role", "pod", "revision")}
+
+
+class Slo(StrEnum):
+    TTFT = "ttft"
+    ITL = "itl"
+
+
+class Stage(StrEnum):
+    PREPARATION = "preparation"
+    PREFILL_QUEUE = "prefill_queue"
+    PREFILL = "prefill"
+    DECODE_QUEUE = "decode_queue"
+    TRANSFER = "transfer"
+    DECODE = "decode"
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    ABANDONED = "abandoned"
+    REFUSED = "refused"
+    FAILED = "failed"
+    INVALID = "invalid"
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def key(self, *label_values: str) -> str:
+        """Names one series of this metric within one process."""
+        return ":".join((self.name, *label_values))
+
+
+ALL: list[Metric] = []
+
+
+def _metric(
+    name: str, kind: Literal["counter", "gauge", "histogram"], help: str, **labels: tuple[str, ...]
+) -> Metric:
+    ALL.append(Metric(f"phasewise_{name}", kind, help, labels))
+    return ALL[-1]
+
+
+UPTIME = _metric("uptime_seconds", "gauge", "Age of the process. The scaler's time base for rates.")
+
+REQUESTS = _metric("router_requests_total", "counter", "Valid requests that arrived, refused ones included.")
+ARRIVED_TOKENS = _metric("router_prompt_tokens_total", "counter", "Prompt tokens of those requests.")
+RESPONSES = _metric("router_responses_total", "counter", "Requests that ended.", outcome=tuple(Outcome))
+ANSWER_TOKENS = _metric("router_output_tokens_total", "counter", "Output tokens of requests that ended.")
+TTFT = _metric("router_ttft_seconds", "histogram", "From arrival at the router to the first token.")
+ITL = _metric("router_itl_seconds", "histogram", "A request's mean time between tokens.")
+TOKEN_GAP = _metric("router_token_gap_seconds", "histogram", "Single gaps between tokens, which show stalls.")
+E2E = _metric("router_e2e_seconds", "histogram", "From arrival to the last token.")
+STAGE_TIME = _metric(
+    "router_stage_seconds", "histogram", "A completed request's time in each stage.", stage=tuple(Stage)
+)
+JUDGED = _metric("router_slo_judged_total", "counter", "Requests held against a target.", slo=tuple(Slo))
+MISSES = _metric(
+    "router_slo_misses_total",
+    "counter",
+    "Requests that missed a target, by the stage that took the time.",
+    slo=tuple(Slo),
+    stage=tuple(Stage),
+)
+QUEUED = _metric("router_queued_requests", "gauge", "Requests waiting in the router for a pool.", pool=POOLS)
+WORKERS = _metric("router_workers", "gauge", "Workers that the router is connected to.", pool=POOLS)
+
+# A step that computes any part of a prompt is a prefill step, in either pool.
+STEPS = _metric("worker_steps_total", "counter", "Forward passes.", phase=POOLS)
+STEP_SECONDS = _metric("worker_step_seconds_total", "counter", "Time in forward passes.", phase=POOLS)
+STEP_TOKENS = _metric("worker_step_tokens_total", "counter", "Tokens computed in them.", phase=POOLS)
+STEP_CONTEXT = _metric(
+    "worker_step_context_tokens_total", "counter", "Context lengths, summed over each batch.", phase=POOLS
+)
+PROMPT_TOKENS = _metric(
+    "worker_prompt_tokens_total",
+    "counter",
+    "Prompt tokens, by where their KV came from.",
+    source=("computed", "cached", "transferred"),
+)
+WORKER_REQUESTS = _metric(
+    "worker_requests", "gauge", "Requests on the worker.", state=("waiting", "loading", "running", "held")
+)
+MAX_BATCH = _metric("worker_max_batch_size", "gauge", "The most requests that the worker runs at once.")
+KV_CAPACITY = _metric("worker_kv_capacity_tokens", "gauge", "Tokens that the KV cache can hold.")
+KV_BLOCKS = _metric(
+    "worker_kv_blocks",
+    "gauge",
+    "KV blocks. Cached ones are free for reuse.",
+    state=("used", "cached", "free"),
+)
+PREEMPTIONS = _metric("worker_preemptions_total", "counter", "Requests set back for lack of KV blocks.")
+KV_BYTES = _metric(
+    "worker_kv_transfer_bytes_total", "counter", "KV bytes sent by prefill, or received by decode."
+)
+KV_FAILURES = _metric("worker_kv_transfer_failures_total", "counter", "Pulls by decode that failed.")
+HOLDS_EXPIRED = _metric("worker_kv_holds_expired_total", "counter", "Held prompts that decode never pulled.")

@@ -1,0 +1,34 @@
+"""The kinds of process in a service, and how each says who it is."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+HTTP_PORT = 8000
+GRPC_PORT = 9000
+METRICS_PORT = 9090
+
+
+class Role(StrEnum):
+    ROUTER = "router"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
+POOLS = (Role.PREFILL, Role.DECODE)
+
+
+@dataclass(frozen=True)
+class Identity:
+    namespace: str
+    service: str
+    role: Role
+    pod: str
+    revision: str = ""  # empty for a router, which serves every revision
+
+    @property
+    def full_service(self) -> str:
+        return f"{self.namespace}/{self.service}"
+
+
+class StartupError(Exception):
+    """A process cannot start. The message is for the user: it reaches the resource's status."""

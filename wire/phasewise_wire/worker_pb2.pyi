@@ -1,0 +1,183 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("with_tokenizer",)
+    WITH_TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    with_tokenizer: bool
+    def __init__(self, with_tokenizer: _Optional[bool] = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("service", "revision", "role", "block_tokens", "max_model_len", "vocab_size", "eos_tokens", "simulated", "tokenizer")
+    SERVICE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SIMULATED_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    service: str
+    revision: str
+    role: str
+    block_tokens: int
+    max_model_len: int
+    vocab_size: int
+    eos_tokens: _containers.RepeatedScalarFieldContainer[int]
+    simulated: str
+    tokenizer: TokenizerFiles
+    def __init__(self, service: _Optional[str] = ..., revision: _Optional[str] = ..., role: _Optional[str] = ..., block_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., simulated: _Optional[str] = ..., tokenizer: _Optional[_Union[TokenizerFiles, _Mapping]] = ...) -> None: ...
+
+class TokenizerFiles(_message.Message):
+    __slots__ = ("tokenizer_json", "chat_template", "special_tokens")
+    class SpecialTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokenizer_json: str
+    chat_template: str
+    special_tokens: _containers.ScalarMap[str, str]
+    def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("temperature", "top_p", "top_k", "seed", "max_tokens", "min_tokens", "ignore_eos")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    max_tokens: int
+    min_tokens: int
+    ignore_eos: bool
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: _Optional[bool] = ...) -> None: ...
+
+class Submit(_message.Message):
+    __slots__ = ("id", "prompt", "output", "sampling", "hold_kv", "kv_source", "awaits_first_token")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    HOLD_KV_FIELD_NUMBER: _ClassVar[int]
+    KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    prompt: _containers.RepeatedScalarFieldContainer[int]
+    output: _containers.RepeatedScalarFieldContainer[int]
+    sampling: Sampling
+    hold_kv: bool
+    kv_source: str
+    awaits_first_token: bool
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hold_kv: _Optional[bool] = ..., kv_source: _Optional[str] = ..., awaits_first_token: _Optional[bool] = ...) -> None: ...
+
+class FirstToken(_message.Message):
+    __slots__ = ("id", "token")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    token: int
+    def __init__(self, id: _Optional[int] = ..., token: _Optional[int] = ...) -> None: ...
+
+class Commands(_message.Message):
+    __slots__ = ("submits", "first_tokens", "cancels")
+    SUBMITS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    submits: _containers.RepeatedCompositeFieldContainer[Submit]
+    first_tokens: _containers.RepeatedCompositeFieldContainer[FirstToken]
+    cancels: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, submits: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., first_tokens: _Optional[_Iterable[_Union[FirstToken, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("id", "kind", "cached_tokens", "error")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNKNOWN: _ClassVar[Event.Kind]
+        REFUSED: _ClassVar[Event.Kind]
+        STARTED: _ClassVar[Event.Kind]
+        LOADED: _ClassVar[Event.Kind]
+        FAILED: _ClassVar[Event.Kind]
+    UNKNOWN: Event.Kind
+    REFUSED: Event.Kind
+    STARTED: Event.Kind
+    LOADED: Event.Kind
+    FAILED: Event.Kind
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    kind: Event.Kind
+    cached_tokens: int
+    error: str
+    def __init__(self, id: _Optional[int] = ..., kind: _Optional[_Union[Event.Kind, str]] = ..., cached_tokens: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("room_tokens", "pending_tokens", "context_tokens", "draining", "stalled")
+    ROOM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PENDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    STALLED_FIELD_NUMBER: _ClassVar[int]
+    room_tokens: int
+    pending_tokens: int
+    context_tokens: int
+    draining: bool
+    stalled: bool
+    def __init__(self, room_tokens: _Optional[int] = ..., pending_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., stalled: _Optional[bool] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("load", "submits_seen", "events", "token_ids", "tokens", "blocks_cached", "blocks_evicted")
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    SUBMITS_SEEN_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_CACHED_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_EVICTED_FIELD_NUMBER: _ClassVar[int]
+    load: Load
+    submits_seen: int
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    blocks_cached: _containers.RepeatedScalarFieldContainer[bytes]
+    blocks_evicted: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., submits_seen: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., blocks_cached: _Optional[_Iterable[bytes]] = ..., blocks_evicted: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class KvHeader(_message.Message):
+    __slots__ = ("id", "revision", "layout", "dtype", "block_tokens", "block_bytes", "prompt_tokens", "first_block")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    revision: str
+    layout: str
+    dtype: str
+    block_tokens: int
+    block_bytes: int
+    prompt_tokens: int
+    first_block: int
+    def __init__(self, id: _Optional[int] = ..., revision: _Optional[str] = ..., layout: _Optional[str] = ..., dtype: _Optional[str] = ..., block_tokens: _Optional[int] = ..., block_bytes: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., first_block: _Optional[int] = ...) -> None: ...
