@@ -1,0 +1,1 @@
+"""The decode role: pulls KV, and streams tokens."""

@@ -1,0 +1,88 @@
+"""Continues requests from the KV that prefill computed."""
+
+import asyncio
+import logging
+
+from phasewise_decode.puller import KvPuller, TransferError
+from phasewise_engine.options import EngineOptions
+from phasewise_engine.runner import Runner
+from phasewise_engine.scheduler import Chunk, Request, State
+from phasewise_engine.worker import Worker
+from phasewise_wire.exporter import Exporter
+from phasewise_wire.kv import KvMismatchError
+from phasewise_wire.roles import Identity
+from phasewise_wire.tokens import finish_reason
+from phasewise_wire.worker_pb2 import Event, Load, Submit
+
+log = logging.getLogger(__name__)
+
+
+class DecodeWorker(Worker):
+    def __init__(
+        self, identity: Identity, options: EngineOptions, runner: Runner, exporter: Exporter
+    ) -> None:
+        super().__init__(identity, options, runner, exporter)
+        self._puller = KvPuller()
+        self._transfers: dict[int, asyncio.Task[None]] = {}
+
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        waiting = sum(len(request.tokens) for request in scheduler.waiting)
+        full = len(self.requests) >= scheduler.max_batch_size
+        return Load(
+            room_tokens=0 if full else scheduler.pool.available * scheduler.block_tokens - waiting,
+            context_tokens=waiting + sum(len(request.tokens) for request in scheduler.active),
+        )
+
+    def on_accepted(self, request: Request, submit: Submit) -> None:
+        request.kv_source = submit.kv_source
+        request.awaits_first_token = submit.awaits_first_token
+
+    def on_admitted(self, request: Request) -> None:
+        if request.state is State.LOADING:
+            self._transfers[request.id] = asyncio.create_task(self._load(request))
+
+    def on_computed(self, chunks: list[Chunk]) -> None:
+        """Nobody waits for this worker's KV."""
+
+    def on_token(self, request: Request) -> None:
+        if finish_reason(
+            request.tokens[-1], request.generated, request.sampling, self.runner.card.eos_tokens
+        ):
+            self.remove(request)
+
+    def on_removed(self, request: Request) -> None:
+        # Blocks are written on the event loop, so none is written after this.
+        if transfer := self._transfers.pop(request.id, None):
+            transfer.cancel()
+
+    async def close(self) -> None:
+        await super().close()
+        await self._puller.close()
+
+    async def _load(self, request: Request) -> None:
+        size, tokens = self.scheduler.block_tokens, request.computed
+
+        def store(blocks: slice, data: bytes) -> None:
+            nonlocal tokens
+            self.runner.write_blocks(request.blocks[blocks], data)
+            tokens = min(blocks.stop * size, request.prompt_len)
+            self.meters.kv_bytes.inc(len(data))
+
+        try:
+            await self._puller.pull(request.kv_source, self.kv_header(request, tokens // size), store)
+        except KvMismatchError as error:
+            log.error("refused a KV transfer: %s", error)
+            self.meters.kv_failures.inc()
+            self.tell(Event(id=request.id, kind=Event.FAILED, error=str(error)))
+            del self._transfers[request.id]
+            self.remove(request)
+            return
+        except TransferError as error:
+            log.warning("computing the rest of a prompt here, since its transfer failed: %s", error)
+            self.meters.kv_failures.inc()
+        del self._transfers[request.id]
+        self.meters.prompt_tokens.labels("transferred").inc(tokens - request.computed)
+        self.scheduler.loaded(request, tokens)
+        self.tell(Event(id=request.id, kind=Event.LOADED))
+        self.wake()

@@ -1,0 +1,65 @@
+"""Reads the small files of a model in the Hugging Face format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from phasewise_wire.roles import StartupError
+from phasewise_wire.worker_pb2 import TokenizerFiles
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise StartupError(f"the model in {path.parent} has no {path.name}") from None
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        content = json.loads(read_text(path))
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return content
+
+
+def eos_tokens(folder: Path) -> frozenset[int]:
+    found: set[int] = set()
+    for name in ("config.json", "generation_config.json"):
+        ids = read_json(folder / name, optional=True).get("eos_token_id")
+        found.update([ids] if isinstance(ids, int) else ids or [])
+    return frozenset(found)
+
+
+def tokenizer_files(folder: Path) -> TokenizerFiles:
+    config = read_json(folder / "special_tokens_map.json", optional=True)
+    config |= read_json(folder / "tokenizer_config.json", optional=True)
+    template = config.get("chat_template") or ""
+    if (folder / "chat_template.jinja").exists():
+        template = read_text(folder / "chat_template.jinja")
+    elif isinstance(template, list):
+        template = next((named["template"] for named in template if named["name"] == "default"), "")
+    special = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in config.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+    return TokenizerFiles(
+        tokenizer_json=read_text(folder / "tokenizer.json"), chat_template=template, special_tokens=special
+    )
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = read_json(folder / "model.safetensors.index.json", optional=True)
+    files = [folder / name for name in sorted(set(index.get("weight_map", {}).values()))]
+    if not files and not (folder / "model.safetensors").exists():
+        raise StartupError(
+            f"the model in {folder} has no model.safetensors. Pickled (.bin) and GGUF weights are not loaded"
+        )
+    return files or [folder / "model.safetensors"]

@@ -1,0 +1,23 @@
+"""A worker's settings, as its command line gives them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    engine: str = "torch"
+    model: str = ""
+    model_revision: str = "main"
+    device: str = "auto"
+    dtype: str = "auto"
+    threads: int | None = None
+    max_model_len: int | None = None
+    kv_cache_tokens: int | None = None
+    block_tokens: int = 16
+    max_batch_tokens: int = 2048
+    max_batch_size: int = 256
+    hold_timeout: float = 60.0
+    drain_timeout: float = 100.0
+    profile: str = "h200-llama-8b"
+    startup_delay: float = 0.0
+    kv_bandwidth: float | None = None  # bytes a second

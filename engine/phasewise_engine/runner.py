@@ -1,0 +1,47 @@
+"""What the engine needs from a model. Simulation swaps this, and nothing else."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from phasewise_engine.scheduler import Chunk
+from phasewise_wire.kv import KvFormat
+from phasewise_wire.roles import StartupError
+from phasewise_wire.worker_pb2 import TokenizerFiles
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    max_model_len: int
+    vocab_size: int
+    eos_tokens: frozenset[int]
+    tokenizer: TokenizerFiles
+    simulated: str = ""
+
+
+class Runner(Protocol):
+    card: ModelCard
+    kv_format: KvFormat
+    total_blocks: int
+
+    async def step(self, chunks: list[Chunk]) -> list[int]:
+        """Compute the chunks' KV in one forward pass, and return a token for each chunk that samples."""
+
+    def read_blocks(self, blocks: list[int]) -> bytes: ...
+
+    def write_blocks(self, blocks: list[int], data: bytes) -> None: ...
+
+    async def pace_transfer(self, blocks: int) -> None:
+        """Wait for as long as sending this many blocks would take, where the link is simulated."""
+
+
+def context_limit(asked: int | None, of_model: int, of_cache: int) -> int:
+    """The longest request. Any one request must fit in the cache, or it would wait for ever."""
+    if of_cache < 2:
+        raise StartupError("the KV cache has no room for even one block: raise engine.kvCacheTokens")
+    if asked is None:
+        return min(of_model, of_cache)
+    if asked > of_model:
+        raise StartupError(f"engine.maxModelLen is {asked}, but the model supports {of_model} tokens")
+    if asked > of_cache:
+        raise StartupError(f"engine.maxModelLen is {asked}, but the KV cache holds only {of_cache} tokens")
+    return asked

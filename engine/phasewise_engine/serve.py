@@ -1,0 +1,91 @@
+"""A worker process, from loading the model to draining."""
+
+import asyncio
+import importlib
+import logging
+import os
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from phasewise_engine.options import EngineOptions
+from phasewise_engine.runner import Runner
+from phasewise_engine.simulated.runner import SimulatedRunner
+from phasewise_engine.worker import Worker
+from phasewise_wire.exporter import Exporter
+from phasewise_wire.process import admin_app, listening, stop_signal
+from phasewise_wire.roles import Identity, StartupError
+from phasewise_wire.rpc import HEARTBEAT_S, join_address, start_worker_server
+
+log = logging.getLogger(__name__)
+
+
+async def load_runner(options: EngineOptions) -> Runner:
+    if options.engine == "simulated":
+        runner = SimulatedRunner(options)
+        await asyncio.sleep(options.startup_delay)
+        return runner
+    # One thread loads and runs the model: OpenMP would start a pool for each thread that calls torch.
+    thread = ThreadPoolExecutor(1, thread_name_prefix="model")
+    return await asyncio.get_running_loop().run_in_executor(thread, _load_torch_runner, options, thread)
+
+
+def _load_torch_runner(options: EngineOptions, thread: ThreadPoolExecutor) -> Runner:
+    try:
+        module = importlib.import_module("phasewise_engine.torch_runner.runner")
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            f"the torch engine needs {error.name}, which is not installed: install Phasewise's [torch] extra"
+        ) from None
+    runner: Runner = module.TorchRunner(options, thread)
+    return runner
+
+
+@asynccontextmanager
+async def serving(worker: Worker, address: str) -> AsyncIterator[int]:
+    """Run a worker behind gRPC, and give its port. If its step loop fails, so does the block."""
+    server, port = await start_worker_server(address, worker.describe, worker.session, worker.pull_kv)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            steps = tasks.create_task(worker.run())
+            yield port
+            steps.cancel()
+    finally:
+        await server.stop(None)
+        await worker.close()
+
+
+async def run_worker(
+    role: type[Worker], identity: Identity, options: EngineOptions, host: str, port: int, metrics_port: int
+) -> None:
+    stop = stop_signal()
+    exporter = Exporter(identity)
+    worker: Worker | None = None
+    ready = False
+    admin = admin_app(exporter, lambda: worker is None or worker.healthy, lambda: ready)
+    async with listening(admin, host, metrics_port):
+        loading = asyncio.create_task(load_runner(options))
+        stopping = asyncio.create_task(stop.wait())
+        await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if not loading.done():
+            os._exit(0)  # the loading thread cannot be interrupted, and there is nothing to drain
+        worker = role(identity, options, loading.result(), exporter)
+        async with serving(worker, join_address(host or "::", port)):
+            ready = True
+            log.info("ready, with KV for %d tokens", worker.scheduler.pool.total * options.block_tokens)
+            await stopping
+            ready = False
+            await drain(worker)
+
+
+async def drain(worker: Worker) -> None:
+    """Tell the routers to choose others, and wait until they have heard and the work is done."""
+    log.info("draining %d requests", len(worker.requests))
+    worker.draining = True
+    worker.wake()
+    last_busy = began = time.monotonic()
+    while (now := time.monotonic()) - last_busy < HEARTBEAT_S and now - began < worker.options.drain_timeout:
+        if worker.requests:
+            last_busy = now
+        await asyncio.sleep(0.05)

@@ -1,0 +1,1 @@
+"""Runs Llama-family models with torch. Nothing outside this package imports torch."""

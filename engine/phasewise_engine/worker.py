@@ -1,0 +1,211 @@
+"""The part of a worker that both roles share: the step loop, and the routers' sessions."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from phasewise_engine.blocks import BlockPool
+from phasewise_engine.meters import WorkerMeters
+from phasewise_engine.options import EngineOptions
+from phasewise_engine.runner import Runner
+from phasewise_engine.scheduler import Chunk, Request, Scheduler
+from phasewise_engine.session import Session
+from phasewise_wire.exporter import Exporter
+from phasewise_wire.roles import Identity
+from phasewise_wire.worker_pb2 import (
+    Commands,
+    DescribeRequest,
+    Description,
+    Event,
+    KvHeader,
+    Load,
+    Report,
+    Submit,
+)
+
+FROZEN_AFTER_S = 300.0
+
+
+class Worker(ABC):
+    """All state lives on the event loop. Only the runner's forward pass runs elsewhere."""
+
+    reports_cache = False  # whether routers are told which blocks are cached
+
+    def __init__(
+        self, identity: Identity, options: EngineOptions, runner: Runner, exporter: Exporter
+    ) -> None:
+        self.identity = identity
+        self.options = options
+        self.runner = runner
+        self.scheduler = Scheduler(
+            BlockPool(runner.total_blocks),
+            options.block_tokens,
+            options.max_batch_tokens,
+            options.max_batch_size,
+        )
+        self.requests: dict[int, Request] = {}
+        self.meters = WorkerMeters(exporter, self.scheduler, self.requests.values())
+        self.draining = False
+        self._sessions: set[Session] = set()
+        self._session_of: dict[int, Session] = {}
+        self._work = asyncio.Event()
+        self._step_began: float | None = None
+
+    @abstractmethod
+    def load(self) -> Load:
+        """What routers choose by. A request is accepted while `room_tokens` is above zero."""
+
+    @abstractmethod
+    def on_token(self, request: Request) -> None:
+        """The request has gained a token, which is on its way to the router."""
+
+    @abstractmethod
+    def on_accepted(self, request: Request, submit: Submit) -> None: ...
+
+    @abstractmethod
+    def on_computed(self, chunks: list[Chunk]) -> None: ...
+
+    @abstractmethod
+    def on_admitted(self, request: Request) -> None:
+        """The request has its blocks. This comes again after a preemption."""
+
+    @abstractmethod
+    def on_removed(self, request: Request) -> None: ...
+
+    @property
+    def healthy(self) -> bool:
+        return self._step_began is None or time.monotonic() - self._step_began < FROZEN_AFTER_S
+
+    async def run(self) -> None:
+        while True:
+            self._work.clear()
+            plan = self.scheduler.plan()
+            self.meters.preemptions.inc(plan.preempted)
+            for request in plan.admitted:
+                cached = min(request.computed, request.prompt_len)
+                self.meters.prompt_tokens.labels("cached").inc(cached)
+                self.tell(Event(id=request.id, kind=Event.STARTED, cached_tokens=cached))
+                self.on_admitted(request)
+            self._report_to_all()
+            await (self._step(plan.chunks) if plan.chunks else self._work.wait())
+
+    def wake(self) -> None:
+        self._work.set()
+
+    def tell(self, event: Event) -> None:
+        self._session_of[event.id].add_event(event)
+
+    def remove(self, request: Request) -> None:
+        del self.requests[request.id], self._session_of[request.id]
+        self.on_removed(request)
+        self.scheduler.remove(request)
+        self.wake()
+
+    def kv_header(self, request: Request, first_block: int) -> KvHeader:
+        revision = self.identity.revision
+        return self.runner.kv_format.header(request.id, revision, request.prompt_len, first_block)
+
+    async def close(self) -> None:
+        for request in list(self.requests.values()):
+            self.remove(request)
+
+    async def describe(self, asked: DescribeRequest, _: Any) -> Description:
+        card = self.runner.card
+        return Description(
+            service=self.identity.full_service,
+            revision=self.identity.revision,
+            role=self.identity.role,
+            block_tokens=self.options.block_tokens,
+            max_model_len=card.max_model_len,
+            vocab_size=card.vocab_size,
+            eos_tokens=card.eos_tokens,
+            simulated=card.simulated,
+            tokenizer=card.tokenizer if asked.with_tokenizer else None,
+        )
+
+    async def session(
+        self, commands: AsyncIterator[Commands], context: grpc.aio.ServicerContext[Commands, Report]
+    ) -> None:
+        session = Session()
+        if self.reports_cache:
+            session.cache_changes = dict.fromkeys(self.scheduler.pool.hashes(), True)
+        self._sessions.add(session)
+        session.flush()
+        reporting = asyncio.create_task(self._send_reports(session, context))
+        try:
+            async for message in commands:
+                self._obey(session, message)
+        finally:
+            reporting.cancel()
+            self._sessions.remove(session)
+            for request_id in [key for key, owner in self._session_of.items() if owner is session]:
+                self.remove(self.requests[request_id])
+            await asyncio.gather(reporting, return_exceptions=True)
+
+    async def pull_kv(self, expected: KvHeader, context: grpc.aio.ServicerContext[KvHeader, bytes]) -> None:
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, f"a {self.identity.role} worker serves no KV")
+
+    async def _step(self, chunks: list[Chunk]) -> None:
+        self._step_began = time.monotonic()
+        tokens = await self.runner.step(chunks)
+        for request in self.scheduler.complete(chunks, tokens):
+            self._session_of[request.id].add_token(request.id, request.tokens[-1])
+            self.on_token(request)
+        self.on_computed(chunks)
+        self.meters.step(chunks, time.monotonic() - self._step_began)
+        self._step_began = None
+
+    def _report_to_all(self) -> None:
+        changes = self.scheduler.pool.take_changes()
+        for session in self._sessions:
+            if self.reports_cache:
+                session.cache_changes.update(changes)
+            session.flush()
+
+    async def _send_reports(
+        self, session: Session, context: grpc.aio.ServicerContext[Commands, Report]
+    ) -> None:
+        while True:
+            report = await session.next_report()
+            report.load.CopyFrom(self.load())
+            report.load.draining = self.draining
+            await context.write(report)
+
+    def _obey(self, session: Session, commands: Commands) -> None:
+        for submit in commands.submits:
+            session.submits_seen += 1
+            self._submit(session, submit)
+        for first in commands.first_tokens:
+            if (request := self.requests.get(first.id)) and request.awaits_first_token:
+                request.tokens.append(first.token)
+                request.awaits_first_token = False
+        for request_id in commands.cancels:
+            if request := self.requests.get(request_id):
+                self.remove(request)
+        self.wake()
+
+    def _submit(self, session: Session, submit: Submit) -> None:
+        tokens = [*submit.prompt, *submit.output]
+        if error := self._fault_in(submit, tokens):
+            session.add_event(Event(id=submit.id, kind=Event.FAILED, error=error))
+        elif submit.id in self.requests or self.load().room_tokens <= 0:
+            session.add_event(Event(id=submit.id, kind=Event.REFUSED))
+            session.flush()
+        else:
+            request = Request(submit.id, tokens, len(submit.prompt), submit.sampling)
+            self.requests[request.id], self._session_of[request.id] = request, session
+            self.on_accepted(request, submit)
+            self.scheduler.add(request)
+
+    def _fault_in(self, submit: Submit, tokens: list[int]) -> str | None:
+        """The router checks all this too. It is checked again because it would stop every request here."""
+        card = self.runner.card
+        if not submit.prompt or max(tokens) >= card.vocab_size:
+            return "the prompt is empty, or has a token that is not in the vocabulary"
+        if max(len(tokens) + 1, len(submit.prompt) + submit.sampling.max_tokens) > card.max_model_len:
+            return f"the request does not fit this worker's limit of {card.max_model_len} tokens"
+        return None

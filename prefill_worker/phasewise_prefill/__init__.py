@@ -1,0 +1,1 @@
+"""The prefill role: admits prompts, and holds and serves their KV."""

@@ -1,0 +1,121 @@
+"""Computes a prompt's KV and first token, and keeps the KV until decode has pulled it."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import grpc
+
+from phasewise_engine.options import EngineOptions
+from phasewise_engine.runner import Runner
+from phasewise_engine.scheduler import Chunk, Request, State
+from phasewise_engine.worker import Worker
+from phasewise_wire.exporter import Exporter
+from phasewise_wire.kv import KvMismatchError, check_headers
+from phasewise_wire.roles import Identity
+from phasewise_wire.tokens import blocks_for
+from phasewise_wire.worker_pb2 import KvHeader, Load, Submit
+
+
+@dataclass
+class Hold:
+    """The promise to keep a request's KV. It ends when the KV is pulled, cancelled or expired."""
+
+    request: Request
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    expiry: asyncio.TimerHandle | None = None
+
+
+class PrefillWorker(Worker):
+    reports_cache = True
+
+    def __init__(
+        self, identity: Identity, options: EngineOptions, runner: Runner, exporter: Exporter
+    ) -> None:
+        super().__init__(identity, options, runner, exporter)
+        self._holds: dict[int, Hold] = {}
+
+    def load(self) -> Load:
+        """Only one batch may wait behind the running one, so the queue stays in the routers."""
+        scheduler = self.scheduler
+        requests = [*scheduler.active, *scheduler.waiting]
+        pending = sum(request.remaining for request in requests)
+        full = len(scheduler.waiting) >= scheduler.max_batch_size
+        return Load(
+            room_tokens=0 if full else scheduler.max_batch_tokens - (pending - scheduler.tokens_in_step),
+            pending_tokens=pending,
+            context_tokens=sum(len(request.tokens) for request in requests),
+            stalled=bool(scheduler.waiting) and not scheduler.active and len(self.requests) > len(requests),
+        )
+
+    def on_accepted(self, request: Request, submit: Submit) -> None:
+        if submit.hold_kv:
+            self._holds[request.id] = Hold(request)
+
+    def on_admitted(self, request: Request) -> None:
+        """Nothing to do: decode pulls only once the router has heard of this."""
+
+    def on_computed(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            if hold := self._holds.get(chunk.request.id):
+                hold.changed.set()
+
+    def on_token(self, request: Request) -> None:
+        if hold := self._holds.get(request.id):
+            self.scheduler.hold(request)
+            self._renew(hold)
+        else:
+            self.remove(request)
+
+    def on_removed(self, request: Request) -> None:
+        if hold := self._holds.pop(request.id, None):
+            hold.changed.set()
+            if hold.expiry:
+                hold.expiry.cancel()
+
+    async def pull_kv(self, expected: KvHeader, context: grpc.aio.ServicerContext[KvHeader, bytes]) -> None:
+        """Send each block as soon as it is computed."""
+        hold = await self._hold_for(expected.id, context)
+        request = hold.request
+        header = self.kv_header(request, expected.first_block)
+        try:
+            check_headers(header, expected)
+        except KvMismatchError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        await context.write(header.SerializeToString())
+
+        sent, size = header.first_block, header.block_tokens
+        total = blocks_for(request.prompt_len, size)
+        while sent < total:
+            await self._hold_for(request.id, context)
+            ready = total if request.computed >= request.prompt_len else request.computed // size
+            if ready <= sent:
+                hold.changed.clear()
+                await hold.changed.wait()
+                continue
+            blocks = request.blocks[sent : min(ready, sent + self.runner.kv_format.chunk_blocks)]
+            data = self.runner.read_blocks(blocks)
+            await self.runner.pace_transfer(len(blocks))
+            await context.write(data)
+            self.meters.kv_bytes.inc(len(data))
+            sent += len(blocks)
+            if request.state is State.HELD:
+                self._renew(hold)
+
+        if request.state is State.HELD:
+            self.remove(request)
+        else:  # decode had every block already, and the first token is still to come
+            self._holds.pop(request.id, None)
+
+    async def _hold_for(self, request_id: int, context: grpc.aio.ServicerContext[KvHeader, bytes]) -> Hold:
+        if request_id not in self._holds:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the KV has expired, or its request was cancelled")
+        return self._holds[request_id]
+
+    def _renew(self, hold: Hold) -> None:
+        if hold.expiry:
+            hold.expiry.cancel()
+        hold.expiry = asyncio.get_running_loop().call_later(self.options.hold_timeout, self._expire, hold)
+
+    def _expire(self, hold: Hold) -> None:
+        self.meters.holds_expired.inc()
+        self.remove(hold.request)
