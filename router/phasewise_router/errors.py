@@ -1,0 +1,26 @@
+"""Errors that clients see, in OpenAI's shape."""
+
+from typing import Any
+
+from phasewise_wire.metrics import Outcome
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.status in (429, 503):
+            return Outcome.REFUSED
+        return Outcome.INVALID if self.status < 500 else Outcome.FAILED
+
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def overloaded(message: str) -> ApiError:
+    return ApiError(429, f"The service is overloaded: {message}.", code="overloaded")

@@ -1,0 +1,108 @@
+"""A router's end of its stream with one worker."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+import grpc
+
+from phasewise_wire.roles import Role
+from phasewise_wire.rpc import HEARTBEAT_S, WorkerClient
+from phasewise_wire.worker_pb2 import Commands, Description, Event, Load, Report, Submit
+
+_SILENCE_S = 15 * HEARTBEAT_S
+
+
+class Listener(Protocol):
+    def on_event(self, link: "Link", event: Event) -> None: ...
+    def on_token(self, link: "Link", token: int) -> None: ...
+    def on_lost(self, link: "Link") -> None: ...
+
+
+class Link:
+    def __init__(self, address: str, description: Description) -> None:
+        self.address = address
+        self.role = Role(description.role)
+        self.block_tokens = description.block_tokens
+        self.max_model_len = description.max_model_len
+        self.load = Load()
+        self.cached: set[bytes] = set()
+        self._listeners: dict[int, Listener] = {}
+        self._unseen: deque[int] = deque()  # the sizes of the submits that `load` does not include yet
+        self._submits = 0
+        self._outbox = Commands()
+        self._due = asyncio.Event()
+
+    @property
+    def has_room(self) -> bool:
+        return self.load.room_tokens > sum(self._unseen)
+
+    @property
+    def pending_tokens(self) -> int:
+        return self.load.pending_tokens + sum(self._unseen)
+
+    @property
+    def context_tokens(self) -> int:
+        return self.load.context_tokens + sum(self._unseen)
+
+    def submit(self, submit: Submit, listener: Listener) -> None:
+        self._listeners[submit.id] = listener
+        self._submits += 1
+        self._unseen.append(len(submit.prompt) + len(submit.output))
+        self._outbox.submits.append(submit)
+        self._due.set()
+
+    def send_first_token(self, request_id: int, token: int) -> None:
+        self._outbox.first_tokens.add(id=request_id, token=token)
+        self._due.set()
+
+    def cancel(self, request_id: int) -> None:
+        if self._listeners.pop(request_id, None):
+            self._outbox.cancels.append(request_id)
+            self._due.set()
+
+    def abandon(self) -> None:
+        """Tell every request here that the worker is gone."""
+        listeners, self._listeners = self._listeners, {}
+        for listener in listeners.values():
+            listener.on_lost(self)
+
+    async def run(self, client: WorkerClient, on_report: Callable[[], None]) -> None:
+        """Exchange messages until the worker ends the stream, or falls silent."""
+        call = client.session()
+        sending = asyncio.create_task(self._send(call))
+        try:
+            while True:
+                async with asyncio.timeout(_SILENCE_S):
+                    report = await call.read()
+                if not isinstance(report, Report):
+                    return
+                self._receive(report)
+                on_report()
+        finally:
+            call.cancel()
+            sending.cancel()
+            await asyncio.gather(sending, return_exceptions=True)
+
+    async def _send(self, call: grpc.aio.StreamStreamCall[Commands, Report]) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            commands, self._outbox = self._outbox, Commands()
+            await call.write(commands)
+
+    def _receive(self, report: Report) -> None:
+        self.load = report.load
+        while len(self._unseen) > self._submits - report.submits_seen:
+            self._unseen.popleft()
+        self.cached.update(report.blocks_cached)
+        self.cached.difference_update(report.blocks_evicted)
+        for event in report.events:
+            if listener := self._listeners.get(event.id):
+                if event.kind == Event.REFUSED:
+                    del self._listeners[event.id]
+                listener.on_event(self, event)
+        for request_id, token in zip(report.token_ids, report.tokens, strict=True):
+            if listener := self._listeners.get(request_id):
+                listener.on_token(self, token)

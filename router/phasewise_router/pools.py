@@ -1,0 +1,100 @@
+"""The engine that serves from Phasewise's own prefill and decode workers."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from phasewise_router.engine import Delta
+from phasewise_router.errors import ApiError, overloaded
+from phasewise_router.fleet import Fleet
+from phasewise_router.flight import Flight
+from phasewise_router.meters import RouterMeters
+from phasewise_router.parsing import Generation
+from phasewise_router.prompts import sampling_for
+from phasewise_router.revision import Revision
+from phasewise_router.text import Detokenizer, StopFilter
+from phasewise_router.timing import Record
+from phasewise_wire.roles import POOLS
+from phasewise_wire.tokens import block_hashes
+from phasewise_wire.worker_pb2 import Sampling
+
+_INLINE_SIZE = 4096  # characters or tokens; a larger prompt would stall other streams
+
+
+@dataclass(frozen=True)
+class QueueLimits:
+    requests: int = 1024
+    seconds: float = 120.0
+
+
+class PoolEngine:
+    def __init__(self, fleet: Fleet, meters: RouterMeters, limits: QueueLimits) -> None:
+        self._fleet, self._meters, self._limits = fleet, meters, limits
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="tokenizer")
+        self._tokenizing = 0
+
+    @property
+    def ready(self) -> bool:
+        return self._fleet.ready
+
+    async def generate(self, request: Generation, record: Record) -> AsyncGenerator[Delta, None]:
+        revision = self._fleet.pick()
+        if revision is None:
+            self._meters.arrived(record)
+            raise ApiError(503, "No prefill and decode workers are ready yet.", code="not_ready")
+        prompt, hashes, sampling = await self._prepare(request, revision)
+        record.prepared, record.prompt_tokens, record.simulated = (
+            time.monotonic(),
+            len(prompt),
+            revision.simulated,
+        )
+        self._meters.arrived(record)  # before any refusal: a refused request is still demand
+        if sum(map(self._fleet.queued, POOLS)) >= self._limits.requests:
+            record.held_up_by_decode = revision.held_up_by_decode
+            raise overloaded(f"{self._limits.requests} requests are waiting already")
+
+        flight = Flight(revision, prompt, hashes, sampling, record, self._meters, self._limits.seconds)
+        # A completion continues the prompt's text; a chat answer begins its own.
+        detokenizer = Detokenizer(revision.prompter.tokenizer.decode, () if request.messages else prompt)
+        stops = StopFilter(request.stop)
+        count = 0
+        flight.start()
+        try:
+            while True:
+                text, first = "", count == 0
+                for token in await flight.tokens_after(count):
+                    count += 1
+                    reason = flight.finish_reason if count == len(flight.output) else None
+                    piece = "" if reason == "stop" else detokenizer.add(token)
+                    text += stops.add(
+                        piece + detokenizer.rest() if reason else piece, count > request.min_tokens
+                    )
+                    if stops.stopped or reason:
+                        flight.close()
+                        record.answer_tokens = count
+                        yield Delta(text + stops.rest(), "stop" if stops.stopped else reason)
+                        return
+                if text or first:
+                    yield Delta(text, None)
+        finally:
+            flight.close()
+
+    async def _prepare(
+        self, request: Generation, revision: Revision
+    ) -> tuple[list[int], list[bytes], Sampling]:
+        def prepare() -> tuple[list[int], list[bytes], Sampling]:
+            prompt = revision.prompter.tokens(request)
+            sampling = sampling_for(request, len(prompt), revision.max_model_len)
+            return prompt, block_hashes(prompt, revision.block_tokens), sampling
+
+        if len(request.prompt) + sum(len(m["content"]) + 16 for m in request.messages or ()) <= _INLINE_SIZE:
+            return prepare()
+        if self._tokenizing >= self._limits.requests:
+            raise overloaded(f"{self._limits.requests} prompts are waiting for the tokenizer")
+        self._tokenizing += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, prepare)
+        finally:
+            self._tokenizing -= 1

@@ -1,0 +1,99 @@
+"""Turns a request into tokens, with the tokenizer and chat template that a revision's workers gave."""
+
+import json
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from phasewise_router.errors import ApiError
+from phasewise_router.parsing import Generation
+from phasewise_wire.worker_pb2 import Sampling, TokenizerFiles
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    return json.dumps(value, **{"ensure_ascii": False, **options})
+
+
+# Chat templates are written for this dialect, which transformers defines.
+_TEMPLATES = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+)
+_TEMPLATES.filters["tojson"] = _to_json
+_TEMPLATES.globals.update(
+    raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form)
+)
+
+
+class Prompter:
+    def __init__(self, files: TokenizerFiles, vocab_size: int) -> None:
+        self.tokenizer = Tokenizer.from_str(files.tokenizer_json)
+        self.tokenizer.no_truncation()
+        self.tokenizer.no_padding()
+        self._source = files.chat_template
+        self._special_tokens = dict(files.special_tokens)
+        self._vocab_size = vocab_size
+
+    def tokens(self, request: Generation) -> list[int]:
+        param = "messages" if request.messages else "prompt"
+        prompt = self._render(request.messages) if request.messages else request.prompt
+        if isinstance(prompt, str):
+            # Unlike encode, this releases the GIL. A chat template adds its own special tokens.
+            prompt = self.tokenizer.encode_batch_fast([prompt], add_special_tokens=not request.messages)[
+                0
+            ].ids
+        if not prompt:
+            raise ApiError(400, f"{param} is empty.", param)
+        if min(prompt) < 0 or max(prompt) >= self._vocab_size:
+            raise ApiError(400, f"{param} has a token id outside 0 to {self._vocab_size - 1}.", param)
+        return list(prompt)
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        return _TEMPLATES.from_string(self._source)
+
+    def _render(self, messages: list[dict[str, str]]) -> str:
+        if not self._source:
+            raise ApiError(400, "This model has no chat template: use /v1/completions.", "messages")
+        try:
+            return self._template.render(
+                messages=messages,
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                **self._special_tokens,
+            )
+        except jinja2.TemplateError as error:
+            raise ApiError(
+                400, f"The model's chat template rejected the messages: {error}", "messages"
+            ) from None
+
+
+def sampling_for(request: Generation, prompt_tokens: int, max_model_len: int) -> Sampling:
+    """The request's settings for the workers, if it fits the context."""
+    room = max_model_len - prompt_tokens
+    needed = request.max_tokens or max(request.min_tokens, 1)
+    if needed > room:
+        raise ApiError(
+            400,
+            f"This model's maximum context length is {max_model_len} tokens. The prompt has {prompt_tokens}, "
+            f"and the answer needs room for {needed}. Shorten the prompt, or lower max_tokens.",
+            "max_tokens" if room > 0 else "messages" if request.messages else "prompt",
+            "context_length_exceeded",
+        )
+    return Sampling(
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=request.top_k,
+        seed=request.seed,
+        max_tokens=request.max_tokens or room,
+        min_tokens=request.min_tokens,
+        ignore_eos=request.ignore_eos,
+    )

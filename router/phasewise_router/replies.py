@@ -1,0 +1,61 @@
+"""The bodies of replies, in OpenAI's formats."""
+
+import time
+import uuid
+from typing import Any
+
+import orjson
+
+from phasewise_router.engine import Delta
+from phasewise_router.parsing import Generation
+from phasewise_router.timing import Record
+
+DONE = b"data: [DONE]\n\n"
+
+
+def event(body: dict[str, Any]) -> bytes:
+    return b"data: " + orjson.dumps(body) + b"\n\n"
+
+
+class Reply:
+    def __init__(self, request: Generation, record: Record, model_name: str) -> None:
+        self._chat = request.messages is not None
+        self._record = record
+        self._begun = False
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        self._head: dict[str, Any] = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": kind if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        if record.simulated:
+            self._head["system_fingerprint"] = f"simulated: {record.simulated}"
+        if request.stream and request.include_usage:
+            self._head["usage"] = None
+
+    def whole(self, answer: Delta) -> dict[str, Any]:
+        message = {"message": {"role": "assistant", "content": answer.text}}
+        return {**self._with_choice(answer, message), "usage": self._usage()}
+
+    def chunk(self, delta: Delta) -> dict[str, Any]:
+        content = {"content": delta.text} if self._begun else {"role": "assistant", "content": delta.text}
+        self._begun = True
+        return self._with_choice(delta, {"delta": content})
+
+    def usage_chunk(self) -> dict[str, Any]:
+        return {**self._head, "choices": [], "usage": self._usage()}
+
+    def _with_choice(self, delta: Delta, for_chat: dict[str, Any]) -> dict[str, Any]:
+        content = for_chat if self._chat else {"text": delta.text}
+        choice = {"index": 0, **content, "logprobs": None, "finish_reason": delta.finish_reason}
+        return {**self._head, "choices": [choice]}
+
+    def _usage(self) -> dict[str, Any]:
+        record = self._record
+        return {
+            "prompt_tokens": record.prompt_tokens,
+            "completion_tokens": record.answer_tokens,
+            "total_tokens": record.prompt_tokens + record.answer_tokens,
+            "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
+        }

@@ -1,0 +1,66 @@
+"""Turns tokens into text as they come, where a character or a stop string may span several."""
+
+from collections.abc import Callable, Sequence
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 6
+_MOST_PENDING = 16
+
+
+class Detokenizer:
+    """Decodes each token behind those before it, since some tokenizers drop a leading space.
+
+    The library's DecodeStream cannot flush its end, and holds invalid bytes back without bound.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int] = ()) -> None:
+        self._decode = decode
+        self._context = list(context[-_CONTEXT_TOKENS:])
+        while self._context and decode(self._context).startswith(_INCOMPLETE):
+            del self._context[0]
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self.rest()
+        if text.endswith(_INCOMPLETE) and len(self._pending) < _MOST_PENDING:
+            return ""
+        if text:
+            self._context = self._pending
+        self._pending = []
+        return text
+
+    def rest(self) -> str:
+        """What is held back, in the hope that later tokens complete a character."""
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+
+
+class StopFilter:
+    """Lets text through up to the first stop string, holding back what might begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+
+    def add(self, text: str, may_stop: bool = True) -> str:
+        checked, text = len(self._held), self._held + text
+        if may_stop:
+            starts = [text.find(stop, max(0, checked - len(stop) + 1)) for stop in self._stops]
+            if found := [start for start in starts if start >= 0]:
+                self.stopped, self._held = True, ""
+                return text[: min(found)]
+        cut = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+    def rest(self) -> str:
+        return self._held
+
+
+def _partial_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that more text could turn into `stop`."""
+    for start in range(max(0, len(text) - len(stop) + 1), len(text)):
+        if stop.startswith(text[start:]):
+            return start
+    return len(text)

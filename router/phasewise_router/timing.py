@@ -1,0 +1,81 @@
+"""One request's timings, and how they are judged against the targets."""
+
+from dataclasses import dataclass
+
+from phasewise_wire.metrics import Outcome, Stage
+from phasewise_wire.settings import RouterSettings
+
+
+@dataclass(slots=True)
+class Record:
+    """Times are on the router's monotonic clock, and None until the request gets that far."""
+
+    arrived: float
+    prepared: float | None = None
+    prefill_started: float | None = None
+    first_token: float | None = None
+    decode_started: float | None = None
+    kv_loaded: float | None = None
+    last_token: float | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0  # that reached the router
+    answer_tokens: int = 0  # that are in the reply, which a stop string may have cut
+    held_up_by_decode: bool = False  # it waited for prefill because decode had no room
+    simulated: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    missed_in: Stage | None  # None if the target was met
+
+
+def stage_seconds(record: Record, end: float) -> dict[Stage, float]:
+    """Split the time from arrival to `end`. A transfer counts only for what it adds after the first token."""
+    ends = {
+        Stage.PREPARATION: record.prepared,
+        Stage.PREFILL_QUEUE: record.prefill_started,
+        Stage.PREFILL: record.first_token,
+        Stage.DECODE_QUEUE: record.decode_started,
+        Stage.TRANSFER: record.kv_loaded,
+        Stage.DECODE: end,
+    }
+    seconds, cursor = {}, record.arrived
+    for stage, at in ends.items():
+        at = end if at is None else min(max(at, cursor), end)
+        seconds[stage], cursor = at - cursor, at
+    return seconds
+
+
+def judge_ttft(
+    record: Record, settings: RouterSettings, now: float, outcome: Outcome | None
+) -> Verdict | None:
+    """Call at the first token, or with the outcome of a request that ended before it. None: not judged."""
+    if record.prompt_tokens > (settings.ttft_max_prompt_tokens or record.prompt_tokens):
+        return None
+    late = now - record.arrived > settings.ttft_target_s
+    if not late and outcome in (None, Outcome.ABANDONED):
+        return None if outcome else Verdict(None)
+    seconds = stage_seconds(record, now)
+    for stage in (Stage.PREFILL, Stage.PREPARATION):
+        if seconds[stage] > settings.ttft_target_s:  # so a shorter queue would not have saved it
+            return Verdict(stage)
+    if outcome is Outcome.FAILED:
+        return Verdict(Stage.PREFILL)
+    return Verdict(Stage.DECODE_QUEUE if record.held_up_by_decode else Stage.PREFILL_QUEUE)
+
+
+def judge_itl(record: Record, settings: RouterSettings, now: float, outcome: Outcome) -> Verdict | None:
+    """Call when a request ends. None: not judged."""
+    if record.first_token is None or record.last_token is None:
+        return None
+    end, gaps = record.last_token, record.output_tokens - 1
+    if outcome is not Outcome.COMPLETED and now - end > settings.itl_target_s:
+        end, gaps = now, gaps + 1  # the token that it was waiting for is late already
+    excess = end - record.first_token - gaps * settings.itl_target_s
+    if excess <= 0 and outcome in (Outcome.COMPLETED, Outcome.ABANDONED):
+        return Verdict(None) if gaps else None
+    seconds = stage_seconds(record, end)
+    if seconds[Stage.DECODE_QUEUE] + seconds[Stage.TRANSFER] < excess or excess <= 0:
+        return Verdict(Stage.DECODE)
+    return Verdict(max(Stage.DECODE_QUEUE, Stage.TRANSFER, key=seconds.__getitem__))
