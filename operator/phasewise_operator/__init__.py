@@ -1,0 +1,1 @@
+"""The operator: spec models, manifests, rollout, signals, the scaler and the kopf handlers."""

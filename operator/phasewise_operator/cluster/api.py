@@ -1,0 +1,91 @@
+"""The Kubernetes API, as plain data in and out, with a deadline on every call."""
+
+from typing import Any
+
+import orjson
+from kubernetes.aio.client import ApiClient
+
+from phasewise_operator.manifests.metadata import Manifest
+from phasewise_operator.spec import API_VERSION, KIND, PLURAL
+
+_TIMEOUT_S = 15
+
+# Each kind's API version and plural.
+CHILD_KINDS = {
+    "ControllerRevision": ("apps/v1", "controllerrevisions"),
+    "ConfigMap": ("v1", "configmaps"),
+    "Service": ("v1", "services"),
+    "Deployment": ("apps/v1", "deployments"),
+    "Job": ("batch/v1", "jobs"),
+    "Pod": ("v1", "pods"),
+}
+_KINDS = CHILD_KINDS | {"Event": ("v1", "events"), KIND: (API_VERSION, PLURAL)}
+
+
+class KubeError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Kube:
+    """The calls for one namespace."""
+
+    def __init__(self, client: ApiClient, namespace: str) -> None:
+        self._client, self.namespace = client, namespace
+
+    async def find(self, kind: str, selector: str) -> list[Manifest]:
+        items: list[Manifest] = (await self._call("GET", kind, query={"labelSelector": selector}))["items"]
+        return items
+
+    async def get(self, kind: str, name: str) -> Manifest | None:
+        try:
+            return await self._call("GET", kind, name)
+        except KubeError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def create(self, manifest: Manifest) -> Manifest:
+        return await self._call("POST", manifest["kind"], body=manifest, query={"fieldValidation": "Strict"})
+
+    async def replace(self, manifest: Manifest) -> Manifest:
+        name = manifest["metadata"]["name"]
+        return await self._call("PUT", manifest["kind"], name, manifest, {"fieldValidation": "Strict"})
+
+    async def delete(self, kind: str, manifest: Manifest) -> None:
+        metadata = manifest["metadata"]
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": metadata["uid"]}}
+        await self._call("DELETE", kind, metadata["name"], options)
+
+    async def set_status(self, name: str, uid: str, status: Manifest) -> None:
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": uid},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        await self._call("PATCH", KIND, f"{name}/status", patch)
+
+    async def _call(
+        self, method: str, kind: str, name: str = "", body: Any = None, query: dict[str, str] | None = None
+    ) -> Manifest:
+        # The typed methods would build a model object for every field, only for us to take it apart.
+        version, plural = _KINDS[kind]
+        path = (
+            f"/{'api' if version == 'v1' else 'apis'}/{version}/namespaces/{self.namespace}/{plural}/{name}"
+        )
+        content = "application/json-patch+json" if method == "PATCH" else "application/json"
+        request = await self._client.param_serialize(
+            method,
+            path.rstrip("/"),
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json", "Content-Type": content},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_S)
+        data = await response.read()
+        if response.status >= 400:
+            is_json = response.headers.get("Content-Type") == "application/json"
+            raise KubeError(response.status, orjson.loads(data)["message"] if is_json else response.reason)
+        reply: Manifest = orjson.loads(data)
+        return reply

@@ -1,0 +1,93 @@
+"""Runs one loop for each InferenceService, so that a bad one never stalls the others."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from phasewise_operator.cluster.api import CHILD_KINDS, KubeError
+from phasewise_operator.cluster.reconciler import Reconciler
+from phasewise_operator.manifests.metadata import Manifest
+from phasewise_operator.signals.prometheus import POLL_S
+
+log = logging.getLogger(__name__)
+
+_PASS_DEADLINE_S = 60.0
+_SETTLE_S = 0.1  # a burst of events becomes one pass
+_LONGEST_BACKOFF_S = 15.0
+_RELIST_S = 300.0  # in case a watch has missed something
+
+
+class _Loop:
+    def __init__(self, key: tuple[str, str], reconciler: Reconciler) -> None:
+        self.reconciler = reconciler
+        self.wake = asyncio.Event()
+        self.last_pass = time.monotonic()
+        self._name = "/".join(key)
+        self.task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        backoff, listed = _SETTLE_S, time.monotonic()
+        while True:
+            self.wake.clear()  # before the pass, so that an event during it is not lost
+            succeeded = await self._pass()
+            self.last_pass = time.monotonic()
+            if not succeeded or self.last_pass - listed > _RELIST_S:
+                self.reconciler.children.changed(*CHILD_KINDS)
+                listed = self.last_pass
+            backoff = _SETTLE_S if succeeded else min(2 * backoff, _LONGEST_BACKOFF_S)
+            if succeeded:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self.wake.wait(), POLL_S)
+            await asyncio.sleep(backoff)
+
+    async def _pass(self) -> bool:
+        try:
+            async with asyncio.timeout(_PASS_DEADLINE_S):
+                await self.reconciler.reconcile()
+        except (KubeError, OSError) as error:
+            raced = isinstance(error, KubeError) and error.status in (404, 409)
+            log.log(logging.DEBUG if raced else logging.WARNING, "%s: will try again: %r", self._name, error)
+            return False
+        except Exception:
+            log.exception("%s: will try again", self._name)
+            return False
+        return True
+
+
+class Supervisor:
+    def __init__(self, make_reconciler: Callable[[Manifest], Reconciler]) -> None:
+        self._make_reconciler = make_reconciler
+        self._loops: dict[tuple[str, str], _Loop] = {}
+
+    @property
+    def healthy(self) -> bool:
+        return all(time.monotonic() - loop.last_pass < 3 * _PASS_DEADLINE_S for loop in self._loops.values())
+
+    def service_changed(self, body: Manifest, deleted: bool) -> None:
+        metadata = body["metadata"]
+        key = metadata["namespace"], metadata["name"]
+        loop = self._loops.get(key)
+        same = loop is not None and loop.reconciler.uid == metadata["uid"]
+        if deleted or metadata.get("deletionTimestamp"):
+            if same:
+                self._loops.pop(key).task.cancel()  # owner references clean up the rest
+        elif loop and same:
+            if loop.reconciler.body["metadata"]["generation"] != metadata["generation"]:
+                loop.wake.set()
+            loop.reconciler.body = body
+        else:
+            if loop:
+                loop.task.cancel()
+            self._loops[key] = _Loop(key, self._make_reconciler(body))
+
+    def child_changed(self, namespace: str, service: str, kind: str) -> None:
+        if loop := self._loops.get((namespace, service)):
+            loop.reconciler.children.changed(kind)
+            loop.wake.set()
+
+    async def close(self) -> None:
+        for loop in self._loops.values():
+            loop.task.cancel()
+        await asyncio.gather(*(loop.task for loop in self._loops.values()), return_exceptions=True)

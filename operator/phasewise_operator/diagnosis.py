@@ -1,0 +1,65 @@
+"""Says in plain words why a pod is not running."""
+
+from typing import Any
+
+from phasewise_operator.manifests.metadata import Manifest
+from phasewise_operator.status import Problem
+
+_IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+_CONFIG_REASONS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+
+
+def is_ready(pod: Manifest) -> bool:
+    return not pod["metadata"].get("deletionTimestamp") and _condition(pod, "Ready").get("status") == "True"
+
+
+def pod_problem(pod: Manifest, part: str) -> Problem | None:
+    """`part` names what the pod is for. The pod's own name is left out, so that the text is stable."""
+    if is_ready(pod) or pod["metadata"].get("deletionTimestamp"):
+        return None
+    scheduled = _condition(pod, "PodScheduled")
+    if scheduled.get("reason") == "Unschedulable":
+        return Problem(
+            "Unschedulable", f"A {part} pod cannot be scheduled: {_sentence(scheduled['message'])}"
+        )
+    status = pod.get("status", {})
+    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        if problem := _container_problem(container, part):
+            return problem
+    return None
+
+
+def deployment_problem(deployment: Manifest, part: str) -> Problem | None:
+    failure = _condition(deployment, "ReplicaFailure")
+    if failure.get("status") != "True":
+        return None
+    return Problem("PodsRejected", f"The cluster rejects {part} pods: {_sentence(failure['message'])}")
+
+
+def _container_problem(container: dict[str, Any], part: str) -> Problem | None:
+    state = container.get("state", {})
+    waiting = state.get("waiting", {})
+    if waiting.get("reason") in _IMAGE_REASONS:
+        return Problem("ImagePullFailed", f"A {part} pod cannot pull the image {container['image']}.")
+    if waiting.get("reason") in _CONFIG_REASONS:
+        return Problem(
+            "PodMisconfigured", f"A {part} pod cannot start: {_sentence(waiting.get('message', ''))}"
+        )
+    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    if container.get("ready") or not ended or not ended["exitCode"]:
+        return None
+    if ended.get("reason") == "OOMKilled":
+        return Problem("OutOfMemory", f"A {part} pod was killed for using more memory than it may.")
+    last_words = ended.get("message", "").strip().splitlines() or [
+        f"it exited with status {ended['exitCode']}"
+    ]
+    return Problem("PodFailing", f"A {part} pod failed: {_sentence(last_words[-1])}")
+
+
+def _condition(manifest: Manifest, kind: str) -> dict[str, Any]:
+    conditions = manifest.get("status", {}).get("conditions") or []
+    return next((condition for condition in conditions if condition["type"] == kind), {})
+
+
+def _sentence(text: str) -> str:
+    return text.strip()[:600].rstrip(".") + "."

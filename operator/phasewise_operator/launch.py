@@ -1,0 +1,47 @@
+"""The flags and settings that a service's processes start with, as pods and in local mode alike."""
+
+from collections.abc import Iterable
+
+from phasewise_operator.schema import bytes_per_second, seconds
+from phasewise_operator.spec import InferenceService, Simulation
+from phasewise_wire.roles import Role
+from phasewise_wire.settings import RouterSettings
+
+
+def flags(**values: object) -> list[str]:
+    """Each value is joined to its flag, so that no value can be read as a flag."""
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+
+
+def identity_flags(service: InferenceService) -> list[str]:
+    return flags(namespace=service.metadata.namespace, service=service.name)
+
+
+def worker_flags(
+    service: InferenceService, role: Role, revision: str, model_uri: str, commit: str | None
+) -> list[str]:
+    engine = service.spec.engine
+    shared = identity_flags(service) + flags(
+        revision=revision, max_model_len=engine.max_model_len, kv_cache_tokens=engine.kv_cache_tokens
+    )
+    if not engine.is_simulated:
+        device = None if service.spec.pool(role).gpu_count else "cpu"
+        return shared + flags(model=model_uri, model_revision=commit, dtype=engine.dtype, device=device)
+    simulation = engine.simulated or Simulation()
+    return shared + flags(
+        engine="simulated",
+        profile=simulation.profile,
+        startup_delay=simulation.startup_delay and seconds(simulation.startup_delay),
+        kv_bandwidth=simulation.kv_bandwidth and bytes_per_second(simulation.kv_bandwidth),
+    )
+
+
+def router_settings(service: InferenceService, workers: Iterable[str]) -> RouterSettings:
+    slo = service.spec.slo
+    return RouterSettings(
+        model_name=service.model_name,
+        workers=tuple(workers),
+        ttft_target_s=slo.ttft.seconds,
+        itl_target_s=slo.itl.seconds,
+        ttft_max_prompt_tokens=slo.ttft.max_prompt_tokens,
+    )

@@ -1,0 +1,1 @@
+"""Builders that turn a resource into plain data. They use no API client."""

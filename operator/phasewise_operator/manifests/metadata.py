@@ -1,0 +1,40 @@
+"""The labels and owner references that tie objects to their service."""
+
+from typing import Any
+
+from phasewise_operator.spec import API_VERSION, GROUP, KIND, InferenceService
+
+Manifest = dict[str, Any]
+
+SERVICE = f"{GROUP}/service"
+ROLE = f"{GROUP}/role"
+REVISION = f"{GROUP}/revision"
+FETCH = "fetch"  # the role of the pod that resolves and downloads the model
+
+
+def selector(service: InferenceService, role: str = "", revision: str = "") -> dict[str, str]:
+    labels = {SERVICE: service.name, ROLE: str(role), REVISION: revision}
+    return {name: value for name, value in labels.items() if value}
+
+
+def label(manifest: Manifest, name: str) -> str:
+    value: str = manifest["metadata"].get("labels", {}).get(name, "")
+    return value
+
+
+def reference(name: str, uid: str) -> dict[str, str]:
+    return {"apiVersion": API_VERSION, "kind": KIND, "name": name, "uid": uid}
+
+
+def owned(service: InferenceService, name: str, labels: dict[str, str]) -> Manifest:
+    """The metadata of an object that is deleted with the service."""
+    return {
+        "name": name,
+        "namespace": service.metadata.namespace,
+        "labels": labels | {"app.kubernetes.io/managed-by": "phasewise"},
+        "ownerReferences": [reference(service.name, service.metadata.uid) | {"controller": True}],
+    }
+
+
+def is_owned_by(manifest: Manifest, uid: str) -> bool:
+    return any(owner["uid"] == uid for owner in manifest["metadata"].get("ownerReferences", []))

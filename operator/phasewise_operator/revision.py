@@ -1,0 +1,41 @@
+"""A revision: everything that both pools' workers must agree on for KV to move between them."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from phasewise_operator.spec import Spec
+
+_POD_FIELDS = {"gpus", "gpu_resource", "args", "template"}
+
+
+class StoredRevision(BaseModel):
+    """Rendered once and kept, so that an upgrade of the operator restarts no worker."""
+
+    format: Literal[1] = 1
+    id: str
+    model_uri: str
+    model_revision: str
+    model_commit: str | None
+    templates: dict[str, dict[str, Any]]  # by role
+
+
+def revision_id(spec: Spec) -> str:
+    """A hash of what the user set for the model, the engine and the pods."""
+    chosen = {
+        "model": spec.model.model_dump(exclude_none=True, exclude={"name"}),
+        "engine": spec.engine.model_dump(exclude_none=True),
+        "prefill": spec.prefill.model_dump(exclude_none=True, include=_POD_FIELDS),
+        "decode": spec.decode.model_dump(exclude_none=True, include=_POD_FIELDS),
+    }
+    return hashlib.sha256(json.dumps(chosen, sort_keys=True, default=str).encode()).hexdigest()[:8]
+
+
+def model_revision(spec: Spec) -> str:
+    return spec.model.revision or "main"
+
+
+def needs_commit(spec: Spec) -> bool:
+    return spec.model.uri.startswith("hf://") and not spec.engine.is_simulated

@@ -1,0 +1,44 @@
+"""What the scaler answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from phasewise_wire.roles import Role
+
+
+class Reason(StrEnum):
+    STEADY = "Steady"
+    IDLE = "Idle"
+    DEMAND_RISING = "DemandRising"
+    DEMAND_FALLING = "DemandFalling"
+    OVERLOADED = "Overloaded"
+    SCALE_DOWN_DELAYED = "ScaleDownDelayed"
+    AT_MAX = "AtMaxReplicas"
+    BOUNDS_CHANGED = "BoundsChanged"
+    TARGET_UNREACHABLE = "TargetUnreachable"
+    METRICS_MISSING = "MetricsMissing"
+
+
+@dataclass(frozen=True)
+class PoolDecision:
+    replicas: int
+    reason: Reason
+    message: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The content of a condition."""
+
+    holds: bool | None  # None: unknown
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Decision:
+    pools: Mapping[Role, PoolDecision]
+    slo_met: Finding
+    metrics_available: Finding
+    scaling_limited: Finding

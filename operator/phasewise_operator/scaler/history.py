@@ -1,0 +1,99 @@
+"""Recent samples of each pod, from which rates are taken. A pod's own uptime is its time base."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from phasewise_operator.scaler.observation import Sample
+from phasewise_wire.metrics import UPTIME
+from phasewise_wire.roles import Role
+
+STALE_AFTER_S = 150.0  # users scrape every 5 to 60 s
+_YOUNG_S = 150.0
+
+
+@dataclass(frozen=True)
+class Interval:
+    """What happened on one pod between two scrapes."""
+
+    first: Sample
+    last: Sample
+
+    @property
+    def seconds(self) -> float:
+        return self.increase(UPTIME.key())
+
+    def increase(self, key: str) -> float:
+        return max(0.0, self.last.values.get(key, 0.0) - self.first.values.get(key, 0.0))
+
+
+@dataclass(frozen=True)
+class History:
+    pods: Mapping[str, tuple[Sample, ...]] = field(default_factory=dict)  # oldest first
+    live: frozenset[str] = frozenset()  # the pods whose rates are known now
+
+    def extended(
+        self, samples: Iterable[Sample], now: float, keep_s: float
+    ) -> tuple["History", list[Interval]]:
+        """The history with these samples, and the intervals that they add."""
+        pods = {pod: kept for pod, kept in self.pods.items() if kept[-1].scraped_at > now - keep_s}
+        live, added = set(), []
+        for sample in samples:
+            if not _usable(sample, now):
+                continue
+            kept = pods.get(sample.pod, ())
+            if kept and _uptime(sample) < _uptime(kept[-1]):
+                if sample.scraped_at <= kept[-1].scraped_at:
+                    continue  # an older answer, from another replica of Prometheus
+                kept = ()  # the process has restarted
+            if not kept and _uptime(sample) < _YOUNG_S:  # its counters began at zero
+                kept = (
+                    Sample(sample.pod, sample.role, sample.revision, sample.scraped_at - _uptime(sample), {}),
+                )
+            if not kept or _uptime(sample) > _uptime(kept[-1]):
+                added += [Interval(kept[-1], sample)] if kept else []
+                kept = (*kept[_start(kept, _uptime(sample) - keep_s) :], sample)
+            pods[sample.pod] = kept
+            if len(kept) > 1:
+                live.add(sample.pod)
+        return History(pods, frozenset(live)), added
+
+    def seen(self, role: Role) -> frozenset[str]:
+        return frozenset(pod for pod in self.live if self.pods[pod][-1].role is role)
+
+    def rate(self, role: Role, key: str, window_s: float) -> float:
+        """A counter's increase a second, summed over the live pods. It spans at least two scrapes."""
+        return sum(span.increase(key) / span.seconds for span in self._spans(self.seen(role), window_s))
+
+    def increase(self, role: Role, key: str, window_s: float, now: float) -> float:
+        """A counter's increase, that of pods which have since gone included."""
+        total = 0.0
+        for pod, kept in self.pods.items():
+            gone_for = 0.0 if pod in self.live else now - kept[-1].scraped_at
+            if kept[-1].role is role and gone_for < window_s:
+                total += sum(span.increase(key) for span in self._spans([pod], window_s - gone_for))
+        return total
+
+    def gauges(self, role: Role, key: str) -> list[float]:
+        latest = (self.pods[pod][-1].values for pod in self.seen(role))
+        return [values[key] for values in latest if key in values]
+
+    def _spans(self, pods: Iterable[str], window_s: float) -> Iterator[Interval]:
+        for pod in sorted(pods):
+            kept = self.pods[pod]
+            yield Interval(kept[_start(kept, _uptime(kept[-1]) - window_s)], kept[-1])
+
+
+def _usable(sample: Sample, now: float) -> bool:
+    sane = all(math.isfinite(value) and value >= 0 for value in sample.values.values())
+    return sane and _uptime(sample) > 0 and now - sample.scraped_at < STALE_AFTER_S
+
+
+def _uptime(sample: Sample) -> float:
+    return sample.values.get(UPTIME.key(), 0.0)
+
+
+def _start(samples: tuple[Sample, ...], uptime: float) -> int:
+    """The newest sample that is at least this old, or else the oldest."""
+    return max(0, bisect_right(samples, uptime, key=_uptime) - 1)

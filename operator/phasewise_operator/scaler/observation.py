@@ -1,0 +1,35 @@
+"""What the scaler is told."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from phasewise_wire.roles import Role
+
+Values = Mapping[str, float]  # by Metric.key
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One scrape of one pod: cumulative counters, and gauges."""
+
+    pod: str
+    role: Role
+    revision: str
+    scraped_at: float
+    values: Values
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a source of metrics has on one service."""
+
+    samples: tuple[Sample, ...] = ()
+    error: str | None = None  # why the source could not be read
+    selector: str = ""  # how the service's series are looked up, for messages
+
+
+@dataclass(frozen=True)
+class Observation:
+    reading: Reading
+    sizes: Mapping[Role, int]  # of both pools, starting replicas included
+    ready: Mapping[Role, frozenset[str]]  # the names of the ready pods, routers included

@@ -1,0 +1,85 @@
+"""Whether the SLOs are met, and whether the metrics that say so are whole."""
+
+from collections.abc import Iterable, Mapping
+
+from phasewise_operator.scaler.decision import Finding
+from phasewise_operator.scaler.history import STALE_AFTER_S, History
+from phasewise_operator.scaler.observation import Observation
+from phasewise_operator.schema import seconds
+from phasewise_operator.spec import Targets
+from phasewise_wire import metrics
+from phasewise_wire.metrics import Slo, Stage
+from phasewise_wire.roles import Role
+
+_RECENT_S = 30.0
+# The misses that more replicas can cure. A prompt that is too long for the target alone is not one.
+_CURABLE = {
+    Role.PREFILL: (Slo.TTFT, [Stage.PREFILL_QUEUE]),
+    Role.DECODE: (Slo.ITL, [Stage.DECODE_QUEUE, Stage.DECODE]),
+}
+
+
+def miss_ratio(history: History, targets: Targets, role: Role, now: float) -> float:
+    """The pool's recent misses over those allowed. With few requests, one miss is allowed."""
+    slo, stages = _CURABLE[role]
+    judged, missed = _counts(history, slo, stages, _RECENT_S, now)
+    return missed / max(judged * targets.of(slo).allowed_misses, 1)
+
+
+def slo_met(history: History, targets: Targets, now: float) -> Finding:
+    if not history.seen(Role.ROUTER):
+        return Finding(None, "MetricsMissing", "There are no metrics from the routers.")
+    verdicts, parts = {}, []
+    for slo in Slo:
+        target, name = targets.of(slo), slo.upper()
+        judged, missed = _counts(history, slo, Stage, seconds(targets.window), now)
+        allowed = round(judged * target.allowed_misses, 6)
+        if allowed < 1:  # so one miss alone would decide it
+            parts.append(f"{name}: too few requests to judge p{target.percentile:g}.")
+        else:
+            verdicts[name] = missed <= allowed
+            parts.append(
+                f"{name}: {1 - missed / judged:.1%} within {target.target} ({target.percentile:g}% needed)."
+            )
+    message = f"Over {targets.window}, {' '.join(parts)}"
+    if broken := [name for name, met in verdicts.items() if not met]:
+        return Finding(False, "And".join(broken) + "Missed", message)
+    # Answers of one token have no ITL, so TTFT alone can settle it.
+    return Finding(True, "TargetsMet", message) if verdicts else Finding(None, "TooFewRequests", message)
+
+
+def unseen_pods(
+    before: Mapping[str, float], history: History, observation: Observation, now: float
+) -> dict[str, float]:
+    """The ready pods that have no metrics, and since when."""
+    ready = sorted(pod for pods in observation.ready.values() for pod in pods)
+    return {pod: before.get(pod, now) for pod in ready if pod not in history.live}
+
+
+def metrics_available(
+    history: History, observation: Observation, unseen: Mapping[str, float], now: float
+) -> Finding:
+    reading = observation.reading
+    if reading.error:
+        return Finding(False, "SourceUnreachable", f"{reading.error} Neither pool will shrink.")
+    for role in Role:
+        # A new pod has to be discovered and then scraped, which can take two intervals.
+        overdue = [pod for pod in observation.ready[role] if now - unseen.get(pod, now) > STALE_AFTER_S]
+        if overdue:
+            message = (
+                f"No series for {len(overdue)} {role} pods, such as {min(overdue)}, match {reading.selector}."
+            )
+            return Finding(False, "SeriesMissing", message)
+    if all(map(history.seen, Role)):
+        return Finding(True, "Scraped", "The routers and both pools are scraped.")
+    return Finding(None, "AwaitingScrape", "Waiting for the first scrapes of ready pods.")
+
+
+def _counts(
+    history: History, slo: Slo, stages: Iterable[Stage], window_s: float, now: float
+) -> tuple[float, float]:
+    judged = history.increase(Role.ROUTER, metrics.JUDGED.key(slo), window_s, now)
+    missed = sum(
+        history.increase(Role.ROUTER, metrics.MISSES.key(slo, stage), window_s, now) for stage in stages
+    )
+    return judged, missed

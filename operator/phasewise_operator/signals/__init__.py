@@ -1,0 +1,1 @@
+"""Where the scaler's observations come from."""

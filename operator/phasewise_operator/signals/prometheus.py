@@ -1,0 +1,82 @@
+"""Reads every service's counters from Prometheus, with one query."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+import requests
+from prometheus_api_client.exceptions import PrometheusApiClientException
+from prometheus_api_client.prometheus_connect import PrometheusConnect
+from urllib3.util import Retry
+
+from phasewise_operator.scaler.observation import Reading, Sample
+from phasewise_operator.signals.series import AGE, SIGNALS, Series, samples_by_service
+from phasewise_wire.metrics import IDENTITY_LABELS, UPTIME
+from phasewise_wire.roles import StartupError
+
+POLL_S = 2.0
+_AGE_LABEL = "phasewise_signal"
+
+
+class PrometheusSource:
+    """Polls in the background, so a slow Prometheus holds up no reconciling."""
+
+    def __init__(self, url: str, matchers: Mapping[str, str], timeout_s: float = 10.0) -> None:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise StartupError("the Prometheus URL must begin with http:// or https://, and name a host")
+        if bad := [name for name in matchers if not re.fullmatch(r"[a-zA-Z_][a-zA-Z0-9_]*", name)]:
+            raise StartupError(f"{bad[0]!r} is not a Prometheus label name")
+        self._name = f"Prometheus at {parts.netloc.rpartition('@')[2]}"  # with no password
+        self._matchers, self._timeout_s = dict(matchers), timeout_s
+        self._client = PrometheusConnect(url.rstrip("/"), retry=Retry(0, read=False), timeout=timeout_s)
+        self._samples: dict[str, tuple[Sample, ...]] = {}
+        self._error: str | None = None
+
+    def reading(self, namespace: str, service: str) -> Reading:
+        ours = {IDENTITY_LABELS["namespace"]: namespace, IDENTITY_LABELS["service"]: service}
+        selector = f"{{{_matchers(ours | self._matchers)}}}"
+        return Reading(self._samples.get(f"{namespace}/{service}", ()), self._error, selector)
+
+    async def run(self) -> None:
+        while True:
+            await self.poll()
+            await asyncio.sleep(POLL_S)
+
+    async def poll(self) -> None:
+        try:
+            async with asyncio.timeout(2 * self._timeout_s):  # the client's own restarts with each byte
+                self._samples, self._error = await asyncio.to_thread(self._fetch), None
+            return
+        except (requests.Timeout, TimeoutError):
+            cause = f"did not answer within {self._timeout_s:g} s"
+        except requests.exceptions.SSLError:
+            cause = "has a certificate that is not trusted"
+        except PrometheusApiClientException as error:
+            cause = f"answered with an error: {str(error)[:200]}"
+        except (ValueError, KeyError, TypeError):
+            cause = "did not answer in the format of its query API"
+        except OSError:
+            cause = "cannot be reached"
+        self._samples, self._error = {}, f"{self._name} {cause}."
+
+    def _fetch(self) -> dict[str, tuple[Sample, ...]]:
+        """Raw counters need no rate window, and a scrape's age needs no agreement between clocks."""
+        extra = _matchers(self._matchers)
+        age = f"time() - timestamp({UPTIME.name}{{{extra}}})"
+        counters = f'{{__name__=~"{"|".join(SIGNALS)}",{extra}}}'
+        query = f'{counters} or label_replace({age}, "{_AGE_LABEL}", "age", "", "")'
+        series: list[Series] = []
+        for row in self._client.custom_query(query, params={"partial_response": "false"}):
+            labels = row["metric"]
+            series.append(
+                (AGE if _AGE_LABEL in labels else labels["__name__"], labels, float(row["value"][1]))
+            )
+        return samples_by_service(series, time.time())
+
+
+def _matchers(labels: Mapping[str, str]) -> str:
+    return ",".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in labels.items())

@@ -1,0 +1,35 @@
+"""Reads the same counters straight from the processes."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from phasewise_operator.scaler.observation import Reading
+from phasewise_operator.signals.series import SIGNALS, Series, samples_by_service
+
+_TIMEOUT = aiohttp.ClientTimeout(total=3)
+
+
+def parse_series(text: str) -> list[Series]:
+    wanted = "\n".join(line for line in text.splitlines() if line.partition("{")[0] in SIGNALS)
+    families = text_string_to_metric_families(wanted)
+    return [(sample.name, sample.labels, sample.value) for family in families for sample in family.samples]
+
+
+async def scrape(http: aiohttp.ClientSession, addresses: Iterable[str], service: str) -> Reading:
+    """A process that does not answer is left out, so it counts as unknown."""
+
+    async def one(address: str) -> list[Series]:
+        try:
+            async with http.get(
+                f"http://{address}/metrics", timeout=_TIMEOUT, raise_for_status=True
+            ) as reply:
+                return parse_series(await reply.text())
+        except (aiohttp.ClientError, TimeoutError, ValueError):
+            return []
+
+    series = [each for found in await asyncio.gather(*map(one, addresses)) for each in found]
+    return Reading(samples_by_service(series, time.time()).get(service, ()), selector="their own /metrics")

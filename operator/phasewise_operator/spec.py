@@ -1,0 +1,255 @@
+"""The InferenceService resource. The CRD and docs/resource.md are generated from these models.
+
+A field that is part of the revision has no default here, so that a later release can change what
+"unset" means without rolling anyone's pods. Its description says what unset means today.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from phasewise_operator.schema import (
+    Bandwidth,
+    Duration,
+    PositiveDuration,
+    Rule,
+    Schema,
+    seconds,
+    text_matching,
+)
+from phasewise_wire.metrics import Slo
+from phasewise_wire.roles import Role
+
+GROUP = "serving.phasewise.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "InferenceService"
+PLURAL = "inferenceservices"
+
+# The longest suffix that a Service's name gets is "-prefill", and the limit for those is 63.
+NAME_PATTERN = r"^[a-z]([-a-z0-9]{0,53}[a-z0-9])?$"
+NAME_MESSAGE = "must be at most 55 small letters, digits and hyphens, from a letter to a letter or digit"
+
+_OBJECT_NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
+ObjectName = Annotated[
+    str, *text_matching("must be the name of a Kubernetes object", f"^{_OBJECT_NAME}$", max_length=253)
+]
+ModelUri = Annotated[
+    str,
+    *text_matching(
+        "must be hf://owner/name, pvc://claim/path or file:///path",
+        f"^(hf://[-._A-Za-z0-9]+(/[-._A-Za-z0-9]+)?|pvc://{_OBJECT_NAME}(/.*)?|file:///.+)$",
+        max_length=1024,
+    ),
+]
+Text = Annotated[str, Field(min_length=1, max_length=1024)]
+Tokens = Annotated[int, Field(ge=16, le=2**31 - 1)]
+
+
+class SecretKey(Schema):
+    name: ObjectName
+    """A Secret in the resource's namespace."""
+    key: Text | None = None
+    """The key in it. Unset: `token`."""
+
+
+class ModelCache(Schema):
+    claim_name: ObjectName
+    """A PersistentVolumeClaim. It must be ReadWriteMany if workers run on several nodes."""
+
+
+class Model(Schema):
+    uri: ModelUri
+    """Where the weights are: `hf://owner/name`, `pvc://claim/path` or `file:///path`."""
+    name: Text | None = None
+    """The model's name in the API. Unset: `metadata.name`."""
+    revision: Text | None = None
+    """A branch, tag or commit of an `hf://` model, resolved once to `status.modelCommit`. Unset: `main`."""
+    token_secret_ref: SecretKey | None = None
+    """The Hugging Face token for a gated or private model."""
+    cache: ModelCache | None = None
+    """A volume that an `hf://` model is downloaded to once. Unset: each worker downloads its own copy."""
+
+
+class Target(Schema):
+    target: PositiveDuration
+    """The ceiling, such as `800ms`."""
+    percentile: float = Field(default=95, gt=0, lt=100)
+    """The share of requests, in percent, that must meet the target. It may be fractional."""
+
+    @property
+    def seconds(self) -> float:
+        return seconds(self.target)
+
+    @property
+    def allowed_misses(self) -> float:
+        return 1 - self.percentile / 100
+
+
+class TtftTarget(Target):
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
+    """Longer prompts are served and reported, but not judged. Unset: all are judged."""
+
+
+class Targets(Schema):
+    ttft: TtftTarget
+    """Time to first token, from arrival at the router. It sizes the prefill pool."""
+    itl: Target
+    """Inter-token latency: a request's mean time between tokens. It sizes the decode pool."""
+    window: PositiveDuration = "5m"
+    """The period over which the percentiles are judged."""
+
+    def of(self, slo: Slo) -> Target:
+        return self.ttft if slo is Slo.TTFT else self.itl
+
+
+class Simulation(Schema):
+    profile: Literal["h200-llama-8b", "h100x2-llama-70b"] | None = None
+    """The hardware and model whose speed is imitated. Unset: `h200-llama-8b`."""
+    startup_delay: Duration | None = None
+    """How long a worker pretends to load. Unset: no time."""
+    kv_bandwidth: Bandwidth | None = None
+    """How fast each prefill worker sends the profile's real KV bytes, such as `1.1GB/s`. Unset: instantly."""
+
+
+class Engine(Schema):
+    type: Literal["torch", "simulated"] | None = None
+    """`simulated` loads no model, and answers with nonsense at a GPU's speed. Unset: `torch`."""
+    image: Text | None = None
+    """The workers' image. Unset: the chart's."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] | None = None
+    """Unset or `auto`: bfloat16 where the hardware has it, else float16 on a GPU and float32 on a CPU."""
+    max_model_len: Tokens | None = None
+    """The most tokens in a prompt and its answer. Unset: as many as the model and the KV cache allow."""
+    kv_cache_tokens: Tokens | None = None
+    """Each worker's KV cache. Unset: from free GPU memory, 32768 on a CPU, or the profile's."""
+    simulated: Simulation | None = None
+    """Settings for `type: simulated`."""
+
+    rules = (
+        Rule(
+            "simulated",
+            "is only for type: simulated",
+            "!has(self.simulated) || (has(self.type) && self.type == 'simulated')",
+            lambda engine: engine.simulated is None or engine.is_simulated,
+        ),
+        Rule(
+            "maxModelLen",
+            "must not exceed kvCacheTokens",
+            "!has(self.maxModelLen) || !has(self.kvCacheTokens) || self.maxModelLen <= self.kvCacheTokens",
+            lambda engine: (engine.max_model_len or 0) <= (engine.kv_cache_tokens or 2**31),
+        ),
+    )
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.type == "simulated"
+
+
+class PodTemplate(Schema):
+    metadata: dict[str, Any] | None = None
+    """Labels and annotations."""
+    spec: dict[str, Any] | None = None
+    """Part of a pod spec. Our container is named `main`."""
+
+
+class Pool(Schema):
+    min_replicas: int = Field(default=1, ge=1, le=10_000)
+    """The smallest size."""
+    max_replicas: int = Field(default=4, ge=1, le=10_000)
+    """The largest size."""
+    gpus: int | None = Field(default=None, ge=0, le=64)
+    """GPUs for each replica. 0 runs on the CPU. The torch engine uses at most 1. Unset: 1."""
+    gpu_resource: Text | None = None
+    """The name under which nodes offer GPUs. Unset: `nvidia.com/gpu`."""
+    args: list[str] | None = None
+    """More flags for the worker: see `phasewise prefill --help`."""
+    template: PodTemplate | None = None
+    """Merged over our pod template. Lists merge by `name`."""
+
+    rules = (
+        Rule(
+            "minReplicas",
+            "must not exceed maxReplicas, which is 4 unless set",
+            "self.minReplicas <= self.maxReplicas",
+            lambda pool: pool.min_replicas <= pool.max_replicas,
+        ),
+    )
+
+    @property
+    def gpu_count(self) -> int:
+        return 1 if self.gpus is None else self.gpus
+
+    def clamp(self, size: int) -> int:
+        return min(max(size, self.min_replicas), self.max_replicas)
+
+
+class Router(Schema):
+    replicas: int = Field(default=2, ge=1, le=1000)
+    """Routers share nothing, so any number can run."""
+    template: PodTemplate | None = None
+    """Merged over our pod template. The `args` of `main` are more flags: see `phasewise router --help`."""
+
+
+class Scaling(Schema):
+    scale_down_delay: Duration | None = None
+    """How long demand must stay low before a pool shrinks. Unset: learned from the cold start."""
+
+
+def _one_gpu_for_torch(pool: str) -> Rule:
+    return Rule(
+        f"{pool}.gpus",
+        "must be 0 or 1: the torch engine does not split a model over GPUs",
+        "(has(self.engine) && has(self.engine.type) && self.engine.type != 'torch')"
+        f" || !has(self.{pool}.gpus) || self.{pool}.gpus <= 1",
+        lambda spec: spec.engine.is_simulated or getattr(spec, pool).gpu_count <= 1,
+    )
+
+
+class Spec(Schema):
+    model: Model
+    """What to serve."""
+    slo: Targets
+    """The latency ceilings. Each pool is kept as small as its own allows."""
+    engine: Engine = Engine()
+    """What runs the model."""
+    prefill: Pool = Pool()
+    """The workers that read prompts."""
+    decode: Pool = Pool()
+    """The workers that write answers."""
+    router: Router = Router()
+    """The OpenAI endpoint."""
+    scaling: Scaling = Scaling()
+    """Overrides for the scaler, which needs none."""
+
+    rules = (_one_gpu_for_torch("prefill"), _one_gpu_for_torch("decode"))
+
+    def pool(self, role: Role) -> Pool:
+        return self.prefill if role is Role.PREFILL else self.decode
+
+
+class Metadata(Schema):
+    model_config = ConfigDict(extra="ignore")
+
+    name: Annotated[str, *text_matching(NAME_MESSAGE, NAME_PATTERN, max_length=253)]
+    namespace: str = "default"
+    uid: str = ""
+    generation: int = 1
+
+
+class InferenceService(Schema):
+    """A model that is served from a prefill pool and a decode pool, each sized for its own latency target."""
+
+    api_version: Literal["serving.phasewise.dev/v1alpha1"]
+    kind: Literal["InferenceService"]
+    metadata: Metadata
+    spec: Spec
+    status: Any = None
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def model_name(self) -> str:
+        return self.spec.model.name or self.name

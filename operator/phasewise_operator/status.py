@@ -1,0 +1,174 @@
+"""The resource's status, which the operator and local mode build alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from phasewise_operator.scaler.decision import Decision, Finding
+from phasewise_operator.schema import Schema
+from phasewise_operator.spec import InferenceService
+from phasewise_wire.roles import POOLS, Role
+
+
+class _Reported(Schema):
+    model_config = ConfigDict(extra="ignore", validate_by_name=True)
+
+
+class Condition(_Reported):
+    type: str
+    """Ready, Progressing, SLOMet, MetricsAvailable or ScalingLimited."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """Why, in a word."""
+    message: str
+    """Why, in a sentence."""
+    last_transition_time: str
+    """When `status` last changed."""
+    observed_generation: int
+    """The generation of the spec that this describes."""
+
+
+class PoolStatus(_Reported):
+    desired_replicas: int
+    """The size that the scaler wants."""
+    ready_replicas: int
+    """The workers that take requests."""
+    reason: str
+    """Why the pool has this size, in a word."""
+    message: str
+    """The figures behind that."""
+
+
+class Status(_Reported):
+    observed_generation: int | None = None
+    """The generation of the spec that this describes."""
+    url: str | None = None
+    """The base URL for OpenAI clients."""
+    prefill: PoolStatus | None = None
+    """The prefill pool."""
+    decode: PoolStatus | None = None
+    """The decode pool."""
+    current_revision: str | None = None
+    """The revision that was last rolled out in full."""
+    target_revision: str | None = None
+    """The revision that the spec describes."""
+    model_commit: str | None = None
+    """The commit of an `hf://` model that the target revision serves."""
+    simulated: bool | None = None
+    """True when the workers are simulated, and their answers nonsense."""
+    conditions: list[Condition] = Field(
+        default_factory=list,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """The service's health."""
+
+    def pool(self, role: Role) -> PoolStatus | None:
+        return self.prefill if role is Role.PREFILL else self.decode
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+
+@dataclass(frozen=True)
+class Problem:
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the running processes are from the spec."""
+
+    url: str
+    ready: Mapping[Role, int]
+    serving: bool  # a router and a whole pair of one revision are ready
+    current_revision: str | None
+    target_revision: str
+    model_commit: str | None
+    problems: Mapping[str, Problem]  # by the part that has one: a role, or something else
+
+
+def build_status(
+    service: InferenceService, progress: Progress, decision: Decision, previous: Status, now: float
+) -> Status:
+    pools = {}
+    for role in POOLS:
+        sized, problem = decision.pools[role], progress.problems.get(role)
+        pools[role] = PoolStatus(
+            desired_replicas=sized.replicas,
+            ready_replicas=progress.ready[role],
+            reason=problem.reason if problem else sized.reason,
+            message=f"{problem.message} {sized.message}" if problem else sized.message,
+        )
+    simulated = service.spec.engine.is_simulated
+    findings = {
+        "Ready": _ready(progress, simulated),
+        "Progressing": _progressing(progress, decision),
+        "SLOMet": decision.slo_met,
+        "MetricsAvailable": decision.metrics_available,
+        "ScalingLimited": decision.scaling_limited,
+    }
+    generation = service.metadata.generation
+    return Status(
+        observed_generation=generation,
+        url=progress.url,
+        prefill=pools[Role.PREFILL],
+        decode=pools[Role.DECODE],
+        current_revision=progress.current_revision,
+        target_revision=progress.target_revision,
+        model_commit=progress.model_commit,
+        simulated=simulated,
+        conditions=[_condition(kind, found, previous, generation, now) for kind, found in findings.items()],
+    )
+
+
+def stuck_status(previous: Status, problem: Problem, generation: int, now: float) -> Status:
+    """The status when the spec cannot be acted on at all. Whatever runs is left as it is."""
+    stuck = Finding(False, problem.reason, problem.message)
+    kept = [condition for condition in previous.conditions if condition.type != "Progressing"]
+    kinds = ["Progressing"] if previous.condition("Ready") else ["Ready", "Progressing"]
+    conditions = kept + [_condition(kind, stuck, previous, generation, now) for kind in kinds]
+    return previous.model_copy(update={"observed_generation": generation, "conditions": conditions})
+
+
+def timestamp(now: float) -> str:
+    return datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _ready(progress: Progress, simulated: bool) -> Finding:
+    if progress.serving:
+        return Finding(True, "Serving", "Serving simulated answers." if simulated else "Serving.")
+    for problem in progress.problems.values():
+        return Finding(False, problem.reason, problem.message)
+    waiting = [role for role in (*POOLS, Role.ROUTER) if not progress.ready[role]]
+    return Finding(False, "Starting", f"Waiting for: {', '.join(waiting) or 'both pools of one revision'}.")
+
+
+def _progressing(progress: Progress, decision: Decision) -> Finding:
+    for problem in progress.problems.values():
+        return Finding(False, problem.reason, problem.message)
+    if progress.current_revision != progress.target_revision:
+        return Finding(True, "RollingOut", f"Revision {progress.target_revision} is starting.")
+    if growing := [role for role in POOLS if progress.ready[role] < decision.pools[role].replicas]:
+        return Finding(True, "Scaling", f"Workers are starting in: {', '.join(growing)}.")
+    return Finding(False, "Complete", f"Every worker runs revision {progress.target_revision}.")
+
+
+def _condition(kind: str, finding: Finding, previous: Status, generation: int, now: float) -> Condition:
+    status: Literal["True", "False", "Unknown"]
+    status = "Unknown" if finding.holds is None else "True" if finding.holds else "False"
+    before = previous.condition(kind)
+    return Condition(
+        type=kind,
+        status=status,
+        reason=finding.reason,
+        message=finding.message,
+        last_transition_time=before.last_transition_time
+        if before and before.status == status
+        else timestamp(now),
+        observed_generation=generation,
+    )
