@@ -1,0 +1,36 @@
+# Three images, which `make images` builds and pushes:
+#   control-plane  the operator, routers, simulated workers and model downloads; no torch
+#   cpu, cuda      torch workers
+# e2e/images.py makes the test images without Docker. Keep the two in step.
+
+FROM python:3.11-slim AS build-control-plane
+RUN pip install --no-cache-dir uv && uv venv /opt/phasewise
+# Pods have a read-only root, so bytecode is compiled here or never.
+ENV VIRTUAL_ENV=/opt/phasewise UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
+WORKDIR /src
+COPY . .
+RUN uv pip install --constraint constraints.txt .
+
+FROM build-control-plane AS build-cpu
+RUN uv pip install --constraint constraints.txt --torch-backend cpu '.[torch]'
+
+# torch's default wheel brings the CUDA libraries, so the node needs only NVIDIA's driver.
+FROM build-control-plane AS build-cuda
+RUN uv pip install --constraint constraints.txt '.[torch]'
+
+FROM python:3.11-slim AS runtime
+RUN python -m compileall -q -x site-packages /usr/local/lib/python3.11 \
+    && useradd --uid 65532 --home-dir /tmp --no-create-home phasewise
+ENV PATH=/opt/phasewise/bin:$PATH
+USER 65532
+ENTRYPOINT ["phasewise"]
+
+FROM runtime AS cpu
+COPY --from=build-cpu /opt/phasewise /opt/phasewise
+
+FROM runtime AS cuda
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+COPY --from=build-cuda /opt/phasewise /opt/phasewise
+
+FROM runtime AS control-plane
+COPY --from=build-control-plane /opt/phasewise /opt/phasewise

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+
+# Programs that e2e/install-tools has fetched come before the system's.
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: help install demo lint test e2e bench generate constraints images
+
+help: ## List the targets
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+install: .venv/installed ## Set up .venv, with the development tools
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,dev]'
+	touch $@
+
+demo: install ## Serve a real model, then watch simulated pools scale
+	@$(BIN)/python examples/demo.py
+
+lint: install ## Run the linter, the type checker and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint ## Lint, and run every test that needs no root
+	$(BIN)/pytest tests
+
+e2e: install ## Run the suite on a real cluster: its own (as root), or E2E_CONTEXT with E2E_IMAGE
+	e2e/run
+
+bench: install ## Measure the data path against transformers and plain TCP
+	$(BIN)/python benchmarks/data_path.py
+	$(BIN)/python benchmarks/kv_transfer.py
+
+generate: install ## Regenerate the protocol code, the CRD and the reference tables
+	$(BIN)/python scripts/generate.py
+
+constraints: ## Pin what .venv has now
+	{ head -n 2 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+	mv constraints.new constraints.txt
+
+images: ## Build and push the three images to the repository IMAGE
+	@test -n "$(IMAGE)" || { echo "Name your repository: make images IMAGE=registry.example.com/phasewise"; exit 2; }
+	docker buildx build --push --target control-plane --tag "$(IMAGE):$(VERSION)" .
+	docker buildx build --push --target cpu --tag "$(IMAGE):$(VERSION)-cpu" .
+	docker buildx build --push --target cuda --tag "$(IMAGE):$(VERSION)-cuda" .

@@ -1,0 +1,19 @@
+{{- $enabled := toString .Values.podMonitor.enabled }}
+{{- $known := .Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PodMonitor" }}
+{{- if or (eq $enabled "true") (and (eq $enabled "auto") .Values.prometheus.url $known) }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "phasewise.name" $ }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "phasewise.labels" (list $ "monitor") | fromYaml | merge (deepCopy .Values.podMonitor.labels) | toYaml | nindent 4 }}
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchExpressions:
+      - {key: serving.phasewise.dev/service, operator: Exists}
+  podMetricsEndpoints:
+    - port: metrics
+      interval: {{ .Values.podMonitor.interval }}
+{{- end }}

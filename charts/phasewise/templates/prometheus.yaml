@@ -1,0 +1,82 @@
+{{- define "phasewise.prometheusConfig" -}}
+global:
+  scrape_interval: {{ .Values.prometheus.bundled.scrapeInterval }}
+scrape_configs:
+  - job_name: phasewise
+    kubernetes_sd_configs:
+      - role: pod
+        selectors:
+          - {role: pod, label: serving.phasewise.dev/service}
+    relabel_configs:
+      - {source_labels: [__meta_kubernetes_pod_container_port_name], regex: metrics, action: keep}
+      - {source_labels: [__meta_kubernetes_pod_phase], regex: Running, action: keep}
+      {{- range $label, $value := .Values.prometheus.matchers }}
+      - {target_label: {{ $label | quote }}, replacement: {{ include "phasewise.argument" $value }}}
+      {{- end }}
+{{- end }}
+
+{{- if not .Values.prometheus.url }}
+{{- $bundled := .Values.prometheus.bundled }}
+{{ include "phasewise.account" (list $ "prometheus") }}
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "phasewise.metadata" (list $ "prometheus") | nindent 2 }}
+data:
+  prometheus.yml: |
+    {{- include "phasewise.prometheusConfig" $ | nindent 4 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "phasewise.metadata" (list $ "prometheus") | nindent 2 }}
+spec:
+  selector:
+    {{- include "phasewise.selector" (list $ "prometheus") | nindent 4 }}
+  ports:
+    - {name: http, port: 9090}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "phasewise.metadata" (list $ "prometheus") | nindent 2 }}
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      {{- include "phasewise.selector" (list $ "prometheus") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "phasewise.labels" (list $ "prometheus") | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "phasewise.prometheusConfig" $ | sha256sum }}
+    spec:
+      {{- include "phasewise.pod" (list $ $bundled "prometheus") | nindent 6 }}
+      containers:
+        - name: main
+          image: {{ $bundled.image | quote }}
+          args:
+            - --config.file=/config/prometheus.yml
+            - --storage.tsdb.path=/data
+            - --storage.tsdb.retention.time={{ $bundled.retention }}
+          ports:
+            - {name: http, containerPort: 9090}
+          readinessProbe:
+            httpGet: {path: /-/ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources: {{ toJson $bundled.resources }}
+          securityContext: {{ include "phasewise.containerSecurity" $ }}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: data, mountPath: /data}
+      volumes:
+        - {name: config, configMap: {name: {{ include "phasewise.name" $ }}-prometheus}}
+        - {name: data, emptyDir: {}}
+{{- end }}

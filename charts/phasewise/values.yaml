@@ -1,0 +1,47 @@
+image:
+  # Where `make images IMAGE=...` pushed to. The default suits images that are loaded onto the nodes.
+  repository: localhost/phasewise
+  # The control plane's tag. Empty: the chart's appVersion.
+  tag: ""
+  # Whole image names for torch workers. Empty: the control plane's, with -cpu or -cuda after the tag.
+  cpuWorker: ""
+  cudaWorker: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets. They must exist in this namespace, and in that of each InferenceService.
+  pullSecrets: []
+
+crd:
+  # Turn this off if you apply crds/ yourself. Uninstalling the chart never deletes the CRD.
+  install: true
+
+operator:
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+prometheus:
+  # Your own Prometheus, or anything with its query API. Empty: the chart runs a small one.
+  url: ""
+  # Labels that every query must also match, such as {cluster: prod-1} where one store serves many.
+  matchers: {}
+  # The Prometheus that runs while `url` is empty. It is for the scaler, so it keeps little.
+  bundled:
+    image: prom/prometheus:v3.5.0
+    scrapeInterval: 5s
+    retention: 6h
+    resources:
+      requests: {cpu: 50m, memory: 256Mi}
+      limits: {memory: 1Gi}
+    nodeSelector: {}
+    tolerations: []
+
+# Tells the Prometheus Operator to scrape routers and workers, in every namespace.
+podMonitor:
+  # auto: when prometheus.url is set and the cluster knows the PodMonitor kind.
+  enabled: auto
+  # kube-prometheus-stack ignores a PodMonitor that lacks its label: {release: its-release-name}.
+  labels: {}
+  # From 5s to 60s. The pools react no sooner than the next scrape.
+  interval: 10s

@@ -1,0 +1,1 @@
+"""The `phasewise` command, local mode and the load generator."""

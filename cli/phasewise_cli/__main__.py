@@ -1,0 +1,3 @@
+from phasewise_cli.main import main
+
+main(prog_name="phasewise")

@@ -1,0 +1,33 @@
+"""`phasewise up`."""
+
+from pathlib import Path
+
+import click
+
+from phasewise_cli.commands.options import PORT
+
+
+@click.command(epilog="Example: phasewise up -f examples/smollm2.yaml --port 8000")
+@click.option(
+    "-f",
+    "--file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    required=True,
+    help="An InferenceService, as you would give it to kubectl.",
+)
+@click.option("--port", type=PORT, default=8000, help="For the OpenAI API, on 127.0.0.1.")
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=".phasewise",
+    help="For status.json, targets.json and the logs.",
+)
+@click.option(
+    "--prometheus-url", help="Scale from this Prometheus, which must scrape STATE_DIR/targets.json."
+)
+def up(file: Path, port: int, state_dir: Path, prometheus_url: str | None) -> None:
+    """Serve a resource on this machine, with its pools as child processes. Ctrl-C stops all of it."""
+    from phasewise_cli.local.run import run_locally
+    from phasewise_cli.resource_file import read_service
+
+    run_locally(read_service(file), port, state_dir, prometheus_url)

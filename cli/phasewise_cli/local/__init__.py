@@ -1,0 +1,1 @@
+"""Local mode: the same resource, router, workers and scaler, as child processes."""

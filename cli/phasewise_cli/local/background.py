@@ -1,0 +1,72 @@
+"""Runs `phasewise up` in the background, for demos, benchmarks and tests."""
+
+import json
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from phasewise_cli.local.child import HOST, free_ports
+from phasewise_cli.local.state_dir import STATUS, TARGETS
+from phasewise_operator.signals.scrape import parse_series
+from phasewise_operator.status import Status
+from phasewise_wire.metrics import Metric
+
+
+@dataclass(frozen=True)
+class LocalService:
+    process: subprocess.Popen[bytes]
+    url: str
+    state_dir: Path
+
+    def status(self) -> Status:
+        path = self.state_dir / STATUS
+        return Status.model_validate_json(path.read_text()) if path.exists() else Status()
+
+    def is_ready(self) -> bool:
+        condition = self.status().condition("Ready")
+        return condition is not None and condition.status == "True"
+
+    def total(self, role: str, metric: Metric, **labels: str) -> float:
+        """A counter or gauge, summed over the role's processes."""
+        total = 0.0
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        for target in json.loads((self.state_dir / TARGETS).read_text()):
+            if target["labels"]["process"].startswith(role):
+                with direct.open(f"http://{target['targets'][0]}/metrics", timeout=10) as reply:
+                    series = parse_series(reply.read().decode())
+                total += sum(
+                    x for name, has, x in series if name == metric.name and labels.items() <= has.items()
+                )
+        return total
+
+
+@contextmanager
+def running(
+    file: Path,
+    state_dir: Path,
+    *arguments: str,
+    command: Sequence[str] = (sys.executable, "-m", "phasewise_cli"),
+    timeout_s: float = 900,
+) -> Iterator[LocalService]:
+    """Gives the service once it is ready. What it prints goes to up.log in `state_dir`."""
+    (port,), log = free_ports(1), state_dir / "up.log"
+    state_dir.mkdir(parents=True, exist_ok=True)
+    line = [*command, "up", f"--file={file}", f"--port={port}", f"--state-dir={state_dir}", *arguments]
+    with log.open("wb") as output, subprocess.Popen(line, stdout=output, stderr=output) as process:
+        try:
+            service, deadline = (
+                LocalService(process, f"http://{HOST}:{port}/v1", state_dir),
+                time.monotonic() + timeout_s,
+            )
+            while not service.is_ready():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"phasewise up did not get ready:\n{log.read_text()}")
+                time.sleep(0.1)
+            yield service
+        finally:
+            process.terminate()

@@ -1,0 +1,62 @@
+"""A router or a worker as a child process."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from phasewise_cli.commands.processes import PARENT_PIPE
+from phasewise_operator.launch import flags
+from phasewise_wire.roles import Role
+
+HOST = "127.0.0.1"
+
+
+def free_ports(count: int) -> list[int]:
+    listeners = [socket.create_server((HOST, 0)) for _ in range(count)]
+    ports = [listener.getsockname()[1] for listener in listeners]
+    for listener in listeners:
+        listener.close()
+    return ports
+
+
+class Child:
+    def __init__(
+        self, name: str, role: Role, arguments: list[str], logs: Path, port: int | None, gpu: str | None
+    ) -> None:
+        self.name, self.role, self.gpu = name, role, gpu
+        self.ready = self.was_ready = self.leaving = False
+        self.log = logs / f"{name}.log"
+        free, metrics_port = free_ports(2)
+        self.address, self.metrics_address = f"{HOST}:{port or free}", f"{HOST}:{metrics_port}"
+        where = flags(pod=name, host=HOST, port=port or free, metrics_port=metrics_port)
+        # Workers share this machine's cores, so idle OpenMP threads must soon stop spinning.
+        env = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1", **os.environ, PARENT_PIPE: "1"}
+        if gpu is not None:
+            env["CUDA_VISIBLE_DEVICES"] = gpu
+        with self.log.open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "phasewise_cli", role, *arguments, *where],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=env,
+                start_new_session=True,  # Ctrl-C reaches only us, and we stop them
+            )
+
+    def leave(self) -> None:
+        """Ask it to finish its requests and exit."""
+        self.leaving, self.ready = True, False
+        self.process.terminate()
+
+    def reap(self) -> None:
+        self.process.kill()
+        self.process.communicate()
+
+    def last_words(self) -> str:
+        code = self.process.returncode
+        if code < 0:
+            return f"it was killed by signal {-code}"
+        lines = self.log.read_text(errors="replace").strip().splitlines()
+        return lines[-1].removeprefix("Error: ") if code and lines else f"it exited with status {code}"

@@ -1,0 +1,128 @@
+"""Keeps the wanted number of child processes running, as Deployments would."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Mapping
+
+import aiohttp
+
+from phasewise_cli.errors import InputError
+from phasewise_cli.local.child import Child
+from phasewise_cli.local.prepare import Setup
+from phasewise_cli.local.state_dir import SETTINGS, TARGETS, StateDir
+from phasewise_operator.launch import flags, identity_flags, router_settings, worker_flags
+from phasewise_operator.revision import revision_id
+from phasewise_operator.spec import InferenceService
+from phasewise_operator.status import Problem
+from phasewise_wire.roles import Role
+
+_RETRY_S = 5.0
+_STOP_GRACE_S = 5.0
+_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=2)
+_HUNG_AFTER_S = 60.0
+
+
+class LocalPools:
+    def __init__(self, service: InferenceService, setup: Setup, state: StateDir, port: int) -> None:
+        self.revision = revision_id(service.spec)
+        self.children: list[Child] = []
+        self.problems: dict[str, Problem] = {}
+        self._service, self._setup, self._state, self._port = service, setup, state, port
+        self._numbers = {role: itertools.count() for role in Role}
+        self._has_worked: set[Role] = set()
+        self._retry_at = dict.fromkeys(Role, 0.0)
+        self._healthy_at: dict[Child, float] = {}
+        self._publish()
+
+    def ready(self, role: Role) -> frozenset[str]:
+        return frozenset(child.name for child in self.children if child.role is role and child.ready)
+
+    def bury(self) -> list[str]:
+        """Forget the children that have exited, and return news of those that should not have."""
+        news = []
+        for child in [child for child in self.children if child.process.poll() is not None]:
+            child.reap()
+            self.children.remove(child)
+            del self._healthy_at[child]
+            if child.leaving:
+                continue
+            if child.role not in self._has_worked:
+                raise InputError(
+                    f"{child.name} could not start: {child.last_words()}\nIts log is {child.log}"
+                )
+            message = f"{child.name} failed: {child.last_words()}."
+            self.problems[child.role] = Problem("PodFailing", message)
+            self._retry_at[child.role] = 0 if child.was_ready else time.monotonic() + _RETRY_S
+            news.append(f"{message} It will be replaced.")
+        return news
+
+    def resize(self, sizes: Mapping[Role, int]) -> None:
+        for role, size in {Role.ROUTER: 1, **sizes}.items():
+            staying = [child for child in self.children if child.role is role and not child.leaving]
+            for child in sorted(staying, key=lambda child: not child.ready)[size:]:
+                child.leave()
+            if len(self.ready(role)) >= size:
+                self.problems.pop(role, None)
+            if time.monotonic() >= self._retry_at[role]:
+                for _ in range(size - len(staying)):
+                    self._start(role)
+        self._publish()
+
+    async def probe(self, http: aiohttp.ClientSession) -> None:
+        await asyncio.gather(*(self._probe(http, child) for child in self.children if not child.leaving))
+
+    async def stop(self) -> None:
+        for child in self.children:
+            child.leave()
+        deadline = time.monotonic() + _STOP_GRACE_S
+        while time.monotonic() < deadline and any(child.process.poll() is None for child in self.children):
+            await asyncio.sleep(0.05)
+        while self.children:
+            self.children.pop().reap()
+        self._publish()
+
+    async def _probe(self, http: aiohttp.ClientSession, child: Child) -> None:
+        async def passes(path: str) -> bool:
+            try:
+                async with http.get(f"http://{child.metrics_address}{path}", timeout=_PROBE_TIMEOUT) as reply:
+                    return reply.ok
+            except (aiohttp.ClientError, TimeoutError):
+                return False
+
+        child.ready = await passes("/readyz")
+        if child.ready:
+            child.was_ready = True
+            self._has_worked.add(child.role)
+        if not child.was_ready or await passes("/healthz"):
+            self._healthy_at[child] = time.monotonic()
+        elif time.monotonic() - self._healthy_at[child] > _HUNG_AFTER_S:
+            child.process.kill()
+
+    def _start(self, role: Role) -> None:
+        service, gpu = self._service, None
+        if role is Role.ROUTER:
+            arguments = identity_flags(service) + flags(settings=self._state.path / SETTINGS)
+        else:
+            pool = service.spec.pool(role)
+            arguments = worker_flags(service, role, self.revision, service.spec.model.uri, self._setup.commit)
+            arguments += flags(kv_cache_tokens=self._setup.kv_cache_tokens) + (pool.args or [])
+            if pool.gpu_count:
+                gpu = min(self._setup.gpus, key=[child.gpu for child in self.children].count, default=None)
+        name, port = f"{role}-{next(self._numbers[role])}", self._port if role is Role.ROUTER else None
+        child = Child(name, role, arguments, self._state.logs, port, gpu)
+        self.children.append(child)
+        self._healthy_at[child] = time.monotonic()
+
+    def _publish(self) -> None:
+        workers = [child.address for child in self.children if child.role is not Role.ROUTER]
+        self._state.write(SETTINGS, router_settings(self._service, workers).model_dump(mode="json"))
+        # In the format of Prometheus's file_sd_configs, which drops labels that begin with "__".
+        targets = [
+            {
+                "targets": [child.metrics_address],
+                "labels": {"process": child.name, "__pid": str(child.process.pid)},
+            }
+            for child in self.children
+        ]
+        self._state.write(TARGETS, targets)

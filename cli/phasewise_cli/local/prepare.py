@@ -1,0 +1,80 @@
+"""Fits a resource that is written for a cluster to this machine."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+from dataclasses import dataclass
+
+from phasewise_cli.errors import InputError
+from phasewise_cli.local.child import HOST
+from phasewise_operator.revision import model_revision, needs_commit
+from phasewise_operator.spec import Spec
+from phasewise_wire.roles import POOLS
+
+_SHARED_GPU_KV_TOKENS = 32_768
+
+
+@dataclass(frozen=True)
+class Setup:
+    commit: str | None
+    gpus: list[str]
+    kv_cache_tokens: int | None  # where workers share a GPU, none may take all its free memory
+
+
+def check_port(port: int) -> None:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another --port"
+        ) from None
+
+
+def notices(spec: Spec, gpus: list[str]) -> list[str]:
+    told = []
+    if spec.engine.is_simulated:
+        told.append("The workers are simulated: their answers are nonsense.")
+    elif not gpus and any(spec.pool(role).gpu_count for role in POOLS):
+        told.append("No GPU is present, so `gpus` is ignored and the workers run on the CPU.")
+    for_clusters = {
+        "engine.image": spec.engine.image,
+        "model.cache": spec.model.cache,
+        "model.tokenSecretRef (set HF_TOKEN)": spec.model.token_secret_ref,
+        "router.replicas": "replicas" in spec.router.model_fields_set,
+        "router.template": spec.router.template,
+        **{f"{role}.template": spec.pool(role).template for role in POOLS},
+    }
+    if ignored := [name for name, value in for_clusters.items() if value]:
+        told.append(f"Ignored in local mode: {', '.join(ignored)}.")
+    return told
+
+
+def prepare(spec: Spec, gpus: list[str]) -> Setup:
+    """Check the model and download it, once for all workers."""
+    if spec.engine.is_simulated:
+        return Setup(None, [], None)
+    if spec.model.uri.startswith("pvc://"):
+        raise InputError("model.uri: local mode has no volume claims. Use file:///path or hf://owner/name")
+    if not importlib.util.find_spec("torch"):
+        raise InputError(
+            "the torch engine needs torch: install Phasewise's [torch] extra, as the README shows"
+        )
+    from phasewise_engine.sources import resolve_commit, runnable_model
+
+    commit = resolve_commit(spec.model.uri, model_revision(spec)) if needs_commit(spec) else None
+    runnable_model(spec.model.uri, commit or "")
+    shared = 0 < len(gpus) < sum(spec.pool(role).max_replicas for role in POOLS)
+    return Setup(commit, gpus, _SHARED_GPU_KV_TOKENS if shared and not spec.engine.kv_cache_tokens else None)
+
+
+def present_gpus() -> list[str]:
+    try:
+        command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        present = subprocess.run(
+            command, capture_output=True, text=True, timeout=20, check=True
+        ).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return present if allowed is None else [gpu for gpu in allowed.split(",") if gpu not in ("", "-1")]

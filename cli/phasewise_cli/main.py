@@ -1,0 +1,34 @@
+"""The `phasewise` command."""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from phasewise_cli.commands.bench import bench
+from phasewise_cli.commands.processes import decode, fetch, operator, prefill, router
+from phasewise_cli.commands.up import up
+from phasewise_cli.errors import InputError
+from phasewise_wire.roles import StartupError
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (InputError, StartupError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(
+    cls=_Group,
+    commands=[up, bench, prefill, decode, router, operator, fetch],
+    context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="phasewise")
+def main() -> None:
+    """Serve an LLM from a prefill pool and a decode pool, each scaled to its own latency target."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or every worker that leaves is logged as a fault
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -1,0 +1,76 @@
+"""Fills the test cluster's node: our images, one for Prometheus, and the example model.
+
+No base image can be pulled there, so each image is a folder. Ours hold what the Dockerfile's do:
+Python, and the wheel with its pinned dependencies in /opt/phasewise.
+"""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib.metadata import version
+from pathlib import Path
+
+from phasewise_engine.sources import model_folder
+
+ROOT = Path(__file__).parent.parent
+PYTHON = Path(sys.executable).resolve()
+LAUNCHER = f"""#!{PYTHON}
+import sys
+sys.path.insert(0, "/opt/phasewise/lib")
+from phasewise_cli.main import main
+main()
+"""
+
+
+def inside(image: Path, path: Path | str) -> Path:
+    target = image / Path(path).relative_to("/")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def add_python(image: Path) -> None:
+    shutil.copy(PYTHON, inside(image, PYTHON))
+    stdlib = sysconfig.get_path("stdlib")
+    unused = shutil.ignore_patterns("site-packages", "test", "config-*", "*.opt-?.pyc", "idlelib", "tkinter")
+    shutil.copytree(stdlib, inside(image, stdlib), ignore=unused)
+    inside(image, "/etc/passwd").write_text("phasewise:x:65532:65532::/tmp:/bin/false\n")
+    launcher = inside(image, "/opt/phasewise/bin/phasewise")
+    launcher.write_text(LAUNCHER)
+    launcher.chmod(0o755)
+
+
+def install(image: Path, requirement: str) -> None:
+    """Install into the image, with the system libraries that ldd names."""
+    packages = inside(image, "/opt/phasewise/lib")
+    shutil.rmtree(packages, ignore_errors=True)
+    pip = [sys.executable, "-m", "pip", "install", "-qq", "--no-warn-conflicts", f"--target={packages}"]
+    subprocess.run([*pip, f"--constraint={ROOT / 'constraints.txt'}", requirement], check=True)
+    for unused in ("include", "test"):
+        shutil.rmtree(packages / "torch" / unused, ignore_errors=True)
+    linked = subprocess.run(["ldd", PYTHON, *image.rglob("*.so*")], capture_output=True, text=True).stdout
+    for library in set(re.findall(r"(/\S+) \(0x", linked)):
+        if not library.startswith(str(image)):
+            shutil.copy(library, inside(image, library))
+
+
+def load(name: str, image: Path, entrypoint: str) -> None:
+    print(f"Loading {name}", flush=True)
+    subprocess.run([ROOT / "e2e/cluster", "image", name, image, f'["{entrypoint}"]'], check=True)
+
+
+def main(work: Path) -> None:
+    shutil.copy(shutil.which("prometheus") or "prometheus", inside(work / "prometheus", "/bin/prometheus"))
+    load("localhost/prometheus:test", work / "prometheus", "/bin/prometheus")
+
+    image, name = work / "image", f"localhost/phasewise:{version('phasewise')}"
+    add_python(image)
+    for suffix, extras in (("", ""), ("-cpu", "[torch]")):
+        install(image, f"{ROOT}{extras}")
+        load(name + suffix, image, "phasewise")
+    shutil.copytree(model_folder("hf://HuggingFaceTB/SmolLM2-135M-Instruct", "main"), work / "node/smollm2")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
