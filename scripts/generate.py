@@ -53,7 +53,13 @@ def field_rows(schema: dict[str, Any], prefix: str = "") -> Iterator[list[str]]:
             yield from field_rows(field, "POOL.")
             continue
         default = "required" if name in schema.get("required", ()) else field.get("default")
-        shown = "" if default in (None, {}) else default if default == "required" else f"`{default}`"
+        shown = (
+            ""
+            if default is None or isinstance(default, dict)
+            else default
+            if default == "required"
+            else f"`{default}`"
+        )
         choices = f" One of {', '.join(f'`{each}`' for each in field['enum'])}." if "enum" in field else ""
         yield [f"`{prefix}{name}`", shown, field["description"] + choices]
         yield from field_rows(field, f"{prefix}{name}.")

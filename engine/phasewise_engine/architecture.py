@@ -78,11 +78,11 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {
         "rope_theta": config.get("rope_theta", 10_000.0),
-        "rope_type": given.get("type", "default"),
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
         "original_max_position_embeddings": config["max_position_embeddings"],
         **(config.get("rope_parameters") or {}),
         **{key: value for key, value in given.items() if value is not None},
+        "rope_type": given.get("rope_type") or given.get("type") or "default",
     }
     if rope["rope_type"] not in _ROPE_KEYS:
         raise _unsupported(f"RoPE scaling of type {rope['rope_type']}")

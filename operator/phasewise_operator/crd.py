@@ -103,7 +103,7 @@ def _structural(node: dict[str, Any], definitions: dict[str, Any]) -> dict[str, 
             name: _structural(field, definitions) for name, field in node["properties"].items()
         }
         if "default" in node:
-            node["default"] = {}  # the API server then fills in each field's own
+            node["default"] = {name: value for name, value in node["default"].items() if value is not None}
     if "items" in node:
         node["items"] = _structural(node["items"], definitions)
     return node

@@ -318,7 +318,9 @@ spec:
                 - fieldPath: .minReplicas
                   message: must not exceed maxReplicas, which is 4 unless set
                   rule: self.minReplicas <= self.maxReplicas
-                default: {}
+                default:
+                  minReplicas: 1
+                  maxReplicas: 4
                 description: The workers that read prompts.
               decode:
                 properties:
@@ -364,7 +366,9 @@ spec:
                     description: Merged over our pod template. Lists merge by `name`.
                 type: object
                 x-kubernetes-validations: *id001
-                default: {}
+                default:
+                  minReplicas: 1
+                  maxReplicas: 4
                 description: The workers that write answers.
               router:
                 properties:
@@ -388,7 +392,8 @@ spec:
                     description: 'Merged over our pod template. The `args` of `main` are more flags: see `phasewise
                       router --help`.'
                 type: object
-                default: {}
+                default:
+                  replicas: 2
                 description: The OpenAI endpoint.
               scaling:
                 properties:

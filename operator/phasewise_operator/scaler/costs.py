@@ -81,9 +81,9 @@ class DecodeCost:
         seconds, steps, tokens, context = map(float, self.recent)
         if not steps:
             return None
-        step, batch, weight = seconds / steps, tokens / steps, self.xx[0, 0]
+        step, batch, weight = seconds / steps, max(tokens / steps, 1), self.xx[0, 0]
         # Until batches vary, the fixed part cannot be told apart. Guess that a small batch adds little.
-        guess = self.xy[0] / weight * max(0.5, 1 / (1 + 0.05 * self.xx[0, 1] / weight * _FIT_UNITS[1]))
+        guess = self.xy[0] / weight * max(0.5, 1 / (1 + 0.02 * self.xx[0, 1] / weight * _FIT_UNITS[1]))
         fit = np.linalg.lstsq(self.xx / weight + _FIT_RIDGE, self.xy / weight + _FIT_RIDGE @ [guess, 0, 0])[0]
         fixed = min(max(float(fit[0]), 0.0), 0.99 * step)
         return StepCost(fixed, (step - fixed) / batch, context / tokens)

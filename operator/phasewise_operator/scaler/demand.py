@@ -19,6 +19,7 @@ class Demand:
     replicas: float | None  # None: there is work, but what it costs is not known yet
     evidence: str
     waiting: bool = False  # requests are queued for this pool
+    in_use: float = 0.0  # replicas that running answers fill
     most_useful: float = math.inf  # more replicas than this would stand empty
     unreachable: bool = False  # no size can meet the target
 
@@ -38,8 +39,9 @@ def decode_demand(history: History, cost: DecodeCost, target_s: float, now: floa
     step, waiting = cost.step(), _waiting(history, Role.DECODE)
     if step is None:
         return Demand(None if waiting else 0.0, "No answer has been decoded yet.", waiting)
-    wanted = _wanted_tokens(history, target_s, now)
-    if not wanted:
+    served = history.rate(Role.DECODE, metrics.STEP_TOKENS.key(Role.DECODE), RATE_WINDOW_S)
+    wanted = _tokens_due(history, served, target_s, now)
+    if not wanted and not served:
         return Demand(0.0, "No answers are being written.", waiting)
     alone = step.fixed + step.each
     unreachable = alone > target_s
@@ -54,23 +56,26 @@ def decode_demand(history: History, cost: DecodeCost, target_s: float, now: floa
     )
     if unreachable:
         evidence += f" One request alone takes {alone * 1000:.0f} ms a token: no size meets the target."
-    return Demand(wanted / capacity, evidence, waiting, max(1.0, wanted * alone - 0.1), unreachable)
+    most_useful = max(1.0, wanted * alone - 0.1)
+    return Demand(wanted / capacity, evidence, waiting, served / capacity, most_useful, unreachable)
 
 
-def _wanted_tokens(history: History, target_s: float, now: float) -> float:
-    """Output tokens a second. What is served says too little in an overload, so arrivals count too."""
+def _tokens_due(history: History, served: float, target_s: float, now: float) -> float:
+    """Output tokens a second: arrivals times the length of an answer.
 
-    def total(key: str) -> float:
-        return history.increase(Role.ROUTER, key, LENGTH_WINDOW_S, now)
-
-    served = history.rate(Role.DECODE, metrics.STEP_TOKENS.key(Role.DECODE), RATE_WINDOW_S)
-    completed = total(metrics.RESPONSES.key(Outcome.COMPLETED))
+    Finished answers show a rise in length only late, so what is served now counts too.
+    """
+    finished, arrived = metrics.RESPONSES.key(Outcome.COMPLETED), metrics.REQUESTS.key()
+    completed = history.increase(Role.ROUTER, finished, LENGTH_WINDOW_S, now)
     if not completed:
         return served
-    length = max(0.0, total(metrics.ANSWER_TOKENS.key()) / completed - 1)  # prefill makes the first token
+    tokens = history.increase(Role.ROUTER, metrics.ANSWER_TOKENS.key(), LENGTH_WINDOW_S, now)
+    length = max(0.0, tokens / completed - 1)  # prefill makes the first token
     # An answer's work is spread over its duration, so arrivals are averaged over as long.
-    window = min(max(length * target_s, RATE_WINDOW_S), LENGTH_WINDOW_S)
-    return max(served, length * history.rate(Role.ROUTER, metrics.REQUESTS.key(), window))
+    arriving = history.rate(Role.ROUTER, arrived, min(max(length * target_s, RATE_WINDOW_S), LENGTH_WINDOW_S))
+    finishing = history.rate(Role.ROUTER, finished, RATE_WINDOW_S)
+    # While more finish than arrive, a backlog is clearing, and that part of what is served will not last.
+    return max(length * arriving, served * arriving / finishing if finishing > arriving else served)
 
 
 def _waiting(history: History, role: Role) -> bool:

@@ -1,6 +1,5 @@
 """Recent samples of each pod, from which rates are taken. A pod's own uptime is its time base."""
 
-import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -86,7 +85,8 @@ class History:
 
 
 def _usable(sample: Sample, now: float) -> bool:
-    sane = all(math.isfinite(value) and value >= 0 for value in sample.values.values())
+    # NaN fails this too.
+    sane = all(value == 0 or 1e-9 < value < 1e18 for value in sample.values.values())
     return sane and _uptime(sample) > 0 and now - sample.scraped_at < STALE_AFTER_S
 
 

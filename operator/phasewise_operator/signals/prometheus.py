@@ -24,7 +24,7 @@ _AGE_LABEL = "phasewise_signal"
 class PrometheusSource:
     """Polls in the background, so a slow Prometheus holds up no reconciling."""
 
-    def __init__(self, url: str, matchers: Mapping[str, str], timeout_s: float = 10.0) -> None:
+    def __init__(self, url: str, matchers: Mapping[str, str], timeout_s: int = 10) -> None:
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise StartupError("the Prometheus URL must begin with http:// or https://, and name a host")
@@ -52,7 +52,7 @@ class PrometheusSource:
                 self._samples, self._error = await asyncio.to_thread(self._fetch), None
             return
         except (requests.Timeout, TimeoutError):
-            cause = f"did not answer within {self._timeout_s:g} s"
+            cause = f"did not answer within {self._timeout_s} s"
         except requests.exceptions.SSLError:
             cause = "has a certificate that is not trusted"
         except PrometheusApiClientException as error:

@@ -1,0 +1,103 @@
+"""Drives the cluster as a user would, with kubectl and Helm."""
+
+import json
+import os
+import re
+import subprocess
+from contextlib import contextmanager
+
+import openai
+
+from phasewise_operator.status import Status
+from tests.support.files import ROOT
+from tests.support.waiting import until
+
+CONTEXT = os.environ.get("E2E_CONTEXT")
+IMAGE = os.environ.get("E2E_IMAGE")
+NODE_FOLDER = os.environ.get("E2E_NODE_FOLDER")  # set only for the suite's own cluster
+NODE_IP = "10.99.0.1"
+SYSTEM = "phasewise-e2e"
+LABEL = "serving.phasewise.dev"
+
+
+def helm(*arguments):
+    subprocess.run(["helm", f"--kube-context={CONTEXT}", f"--namespace={SYSTEM}", *arguments], check=True)
+
+
+def install_chart(*settings):
+    settings += (f"image.repository={IMAGE}",)
+    if NODE_FOLDER:
+        settings += ("prometheus.bundled.image=localhost/prometheus:test",)
+    flags = [f"--set={setting}" for setting in settings]
+    helm("upgrade", "--install", "phasewise", ROOT / "charts/phasewise", "--wait", *flags)
+
+
+class Namespace:
+    def __init__(self, name):
+        self.name = name
+        self._kubectl = ["kubectl", f"--context={CONTEXT}", f"--namespace={name}"]
+
+    def create(self):
+        """Every pod in it must pass the strictest Pod Security level."""
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.apply(
+            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": self.name, "labels": labels}}
+        )
+
+    def attempt(self, *arguments, body=None):
+        text = body and json.dumps(body)
+        return subprocess.run(
+            [*self._kubectl, *arguments], input=text, capture_output=True, text=True, timeout=300
+        )
+
+    def run(self, *arguments, body=None):
+        result = self.attempt(*arguments, body=body)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def apply(self, body):
+        self.run("apply", "--filename=-", body=body)
+
+    def patch(self, kind, name, change):
+        self.run("patch", kind, name, "--type=merge", f"--patch={json.dumps(change)}")
+
+    def get(self, *what):
+        return json.loads(self.run("get", *what, "--output=json"))
+
+    def names(self, kinds, selector=f"{LABEL}/service"):
+        return set(self.run("get", kinds, f"--selector={selector}", "--output=name").split())
+
+    def status(self, name="chat"):
+        return Status.model_validate(self.get("pwsvc", name).get("status", {}))
+
+    def events(self):
+        return [
+            (each["reason"], each["message"])
+            for each in self.get("events", "--field-selector=source=phasewise")["items"]
+        ]
+
+    def until(self, condition, timeout=180):
+        return until(condition, timeout, every=0.5, explain=self._explain)
+
+    def until_condition(self, kind, value, text="", name="chat", timeout=180):
+        def holds():
+            status = self.status(name)
+            found = status.condition(kind)
+            return found and found.status == value and text in f"{found.reason}: {found.message}" and status
+
+        return self.until(holds, timeout)
+
+    @contextmanager
+    def client(self, name="chat"):
+        command = [*self._kubectl, "port-forward", f"service/{name}", ":80"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forward:
+            try:
+                address = re.search(r"127\.0\.0\.1:\d+", forward.stdout.readline())[0]
+                yield openai.OpenAI(base_url=f"http://{address}/v1", api_key="unused", timeout=120)
+            finally:
+                forward.kill()
+
+    def _explain(self):
+        operator = Namespace(SYSTEM).attempt("logs", "deployment/phasewise-operator", "--tail=30").stdout
+        statuses = [each.get("status") for each in self.get("pwsvc")["items"]]
+        return "\n".join([self.run("get", "pods"), json.dumps(statuses, indent=1), operator])

@@ -1,0 +1,163 @@
+"""Local mode, as real processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import openai
+import pytest
+
+from phasewise_cli.local.background import running
+from phasewise_cli.local.child import free_ports
+from tests.support.prometheus import prometheus
+from tests.support.resources import SIMULATED, resource
+from tests.support.waiting import until
+
+PHASEWISE = [sys.executable, "-m", "phasewise_cli"]
+QUICK = {"engine": SIMULATED, "scaling": {"scaleDownDelay": "2s"}}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(**spec):
+        (tmp_path / "service.yaml").write_text(json.dumps(resource(**spec)))
+        return tmp_path / "service.yaml"
+
+    return save
+
+
+def children(service):
+    targets = json.loads((service.state_dir / "targets.json").read_text())
+    return {target["labels"]["process"]: int(target["labels"]["__pid"]) for target in targets}
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return state.strip()[:1] not in ("", "Z")
+
+
+def completions(service):
+    return openai.OpenAI(base_url=service.url, api_key="unused", max_retries=0).completions
+
+
+@contextmanager
+def long_prompts(service):
+    flags = [f"--url={service.url}", "--rate=5", "--duration=5m", "--input-tokens=3000", "--output-tokens=2"]
+    with subprocess.Popen([*PHASEWISE, "bench", *flags]) as load:
+        try:
+            yield
+        finally:
+            load.kill()
+
+
+def test_it_serves_a_model_from_a_folder_and_says_that_gpus_are_ignored(
+    saved, tmp_path, tiny_model, monkeypatch
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with running(
+        saved(model={"uri": f"file://{tiny_model}", "name": "org/tiny"}), tmp_path / "state"
+    ) as service:
+        reply = completions(service).create(model="org/tiny", prompt="hi", extra_body={"ignore_eos": True})
+        assert (reply.usage.completion_tokens, reply.system_fingerprint) == (16, None)
+        status = service.status()
+        assert (status.url, status.simulated, status.current_revision) == (
+            service.url,
+            False,
+            status.target_revision,
+        )
+        assert [each.type for each in status.conditions] == [
+            "Ready",
+            "Progressing",
+            "SLOMet",
+            "MetricsAvailable",
+            "ScalingLimited",
+        ]
+    assert "`gpus` is ignored" in (tmp_path / "state/up.log").read_text()
+
+
+def test_a_worker_that_dies_is_replaced_and_its_stream_goes_on(saved, tmp_path):
+    with running(saved(engine={"type": "simulated"}), tmp_path) as service:
+        ask = {"model": "chat", "prompt": "hi", "max_tokens": 300, "temperature": 0}
+        expected = completions(service).create(**ask).choices[0].text
+        stream = iter(completions(service).create(**ask, stream=True))
+        text = "".join(next(stream).choices[0].text for _ in range(5))
+        os.kill(children(service)["decode-0"], signal.SIGKILL)
+        assert text + "".join(chunk.choices[0].text for chunk in stream) == expected
+        until(lambda: service.is_ready() and "decode-1" in children(service))
+    assert "decode-0 failed: it was killed by signal 9" in (tmp_path / "up.log").read_text()
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_stopping_it_leaves_no_process(saved, tmp_path, how):
+    with running(saved(engine=SIMULATED), tmp_path) as service:
+        pids = children(service).values()
+        assert list(map(alive, pids)) == [True] * 3
+        service.process.send_signal(how)
+        status = service.process.wait(60)
+        until(lambda: not any(map(alive, pids)))
+        if how != signal.SIGKILL:
+            assert (status, service.status().condition("Ready").reason) == (0, "Stopped")
+
+
+def test_pools_follow_a_real_prometheus_and_hold_while_it_is_down(saved, tmp_path):
+    (port,) = free_ports(1)
+    job = {"job_name": "local", "file_sd_configs": [{"files": [str(tmp_path / "targets.json")]}]}
+    with running(saved(**QUICK), tmp_path, f"--prometheus-url=http://127.0.0.1:{port}") as service:
+
+        def wait_for(condition):
+            return until(lambda: condition(service.status()), timeout=120, explain=service.status)
+
+        with long_prompts(service):
+            with prometheus(tmp_path, port, job):
+                wait_for(lambda status: status.prefill.ready_replicas >= 2)
+            wait_for(lambda status: "cannot be reached" in status.condition("MetricsAvailable").message)
+        status = service.status()
+        assert (status.prefill.reason, status.decode.desired_replicas) == ("MetricsMissing", 1)
+        assert status.prefill.desired_replicas >= 2
+        with prometheus(tmp_path, port, job):
+            wait_for(lambda status: status.prefill.reason == "Idle" and len(children(service)) == 3)
+
+
+def test_pools_grow_from_the_processes_own_metrics(saved, tmp_path):
+    with running(saved(**QUICK), tmp_path) as service, long_prompts(service):
+        until(lambda: service.status().prefill.ready_replicas >= 2, explain=service.status)
+        assert service.status().decode.desired_replicas == 1
+    assert "prefill 1 -> " in (tmp_path / "up.log").read_text()
+
+
+def failure(file, state_dir, port=None):
+    flags = [f"--file={file}", f"--state-dir={state_dir}", f"--port={port or free_ports(1)[0]}"]
+    result = subprocess.run([*PHASEWISE, "up", *flags], capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ({"slo": {"ttft": {"percentile": 150}}}, "spec.slo.ttft.percentile"),
+        ({"model": {"uri": "file:///no/such/folder"}}, "/no/such/folder does not exist"),
+        ({"model": {"uri": "pvc://claim/model"}}, "no volume claims"),
+        (
+            {"engine": SIMULATED, "decode": {"args": ["--warp-speed"]}},
+            "decode-0 could not start: No such option",
+        ),
+        ({"engine": {**SIMULATED, "maxModelLen": 200_000}}, "supports 131072 tokens"),
+    ],
+)
+def test_a_service_that_cannot_start_says_why_and_exits(saved, tmp_path, spec, cause):
+    assert cause in failure(saved(**spec), tmp_path)
+
+
+def test_a_port_or_a_state_folder_in_use_is_named(saved, tmp_path):
+    file = saved(engine=SIMULATED)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Address already in use" in failure(file, tmp_path, taken.getsockname()[1])
+    with running(file, tmp_path) as service:
+        assert "another `phasewise up`" in failure(file, tmp_path)
+        assert service.is_ready()

@@ -1,0 +1,127 @@
+"""A fluid model of both pools, which gives the scaler the counters that real pods would."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count
+
+from phasewise_operator.scaler.observation import Observation, Reading, Sample
+from phasewise_operator.scaler.step import ScalerState, decide
+from phasewise_wire import metrics as m
+from phasewise_wire.roles import POOLS, Role
+from tests.support.resources import service
+
+PREFILL_RATE = 10_000  # tokens a second
+STEP_S, REQUEST_S, CONTEXT_S = 0.0142, 7.14e-5, 1.74e-7
+
+
+@dataclass
+class Pod:
+    name: str
+    role: Role
+    ready_at: float
+    values: Counter = field(default_factory=Counter)
+
+
+class Plant:
+    def __init__(
+        self, prefill=1, decode=1, cold_start=30, scrape=15, call_every=5, kv_tokens=224_133, **spec
+    ):
+        pools = {"prefill": {"maxReplicas": 32}, "decode": {"maxReplicas": 32}}
+        self.spec = service(**pools | spec).spec
+        self.cold_start, self.scrape, self.call_every, self.kv_tokens = (
+            cold_start,
+            scrape,
+            call_every,
+            kv_tokens,
+        )
+        self.now, self.state, self.decision = 0, ScalerState(), None
+        self.error, self.hidden = None, set()
+        self.prompts = self.answers = 0.0  # requests that wait or run
+        self.numbers, self.samples, self.pods = count(), (), {role: [] for role in Role}
+        for role, size in ((Role.ROUTER, 1), (Role.PREFILL, prefill), (Role.DECODE, decode)):
+            self.resize(role, size, 0)
+
+    @property
+    def sizes(self):
+        return tuple(len(self.pods[role]) for role in POOLS)
+
+    def ready(self, role):
+        return [pod for pod in self.pods[role] if pod.ready_at <= self.now]
+
+    def resize(self, role, size, ready_at):
+        pods = self.pods[role]
+        pods[size:] = [Pod(f"{role}-{next(self.numbers)}", role, ready_at) for _ in range(size - len(pods))]
+
+    def run(self, seconds, rate, prompt=1000, answer=2):
+        """Returns both sizes after each decision."""
+        sizes = []
+        for _ in range(seconds):
+            self.serve(rate, prompt, answer)
+            self.now += 1
+            if self.now % self.scrape == 0:
+                pods = [pod for role in Role for pod in self.ready(role) if pod.values]
+                self.samples = tuple(Sample(p.name, p.role, "r", self.now, dict(p.values)) for p in pods)
+            if self.now % self.call_every == 0:
+                self.control()
+                sizes.append(self.sizes)
+        return sizes
+
+    def control(self):
+        samples = () if self.error else tuple(each for each in self.samples if each.pod not in self.hidden)
+        ready = {role: frozenset(pod.name for pod in self.ready(role)) for role in Role}
+        observation = Observation(
+            Reading(samples, self.error, "{selector}"), dict(zip(POOLS, self.sizes, strict=True)), ready
+        )
+        self.decision, self.state = decide(self.state, observation, self.spec, self.now)
+        for role in POOLS:
+            self.resize(role, self.decision.pools[role].replicas, self.now + self.cold_start)
+
+    def serve(self, rate, prompt, answer):
+        prefills, decodes = self.ready(Role.PREFILL), self.ready(Role.DECODE)
+        capacity = len(prefills) * PREFILL_RATE / prompt
+        prefilled = min(self.prompts + rate, capacity)
+        self.prompts += rate - prefilled
+        self.add(prefills, {m.STEP_SECONDS.key("prefill"): prefilled * prompt / PREFILL_RATE})
+        self.add(prefills, {m.PROMPT_TOKENS.key("computed"): prefilled * prompt})
+
+        context, self.answers = prompt + answer / 2, self.answers + prefilled
+        batch = min(self.answers / len(decodes), self.kv_tokens / context)
+        step = STEP_S + (REQUEST_S + CONTEXT_S * context) * max(batch, 1)
+        tokens = min(batch * len(decodes) / step, self.answers * (answer - 1))
+        finished = tokens / (answer - 1)
+        self.answers = round(self.answers - finished, 4) if self.answers > 0.01 else 0
+        steps = tokens / max(batch, 1)
+        figures = {
+            m.STEPS: steps,
+            m.STEP_SECONDS: steps * step,
+            m.STEP_TOKENS: tokens,
+            m.STEP_CONTEXT: tokens * context,
+        }
+        self.add(decodes, {metric.key("decode"): value for metric, value in figures.items()})
+
+        late = self.prompts / capacity > self.spec.slo.ttft.seconds
+        counts = {
+            m.REQUESTS.key(): rate,
+            m.ARRIVED_TOKENS.key(): rate * prompt,
+            m.RESPONSES.key("completed"): finished,
+            m.ANSWER_TOKENS.key(): finished * answer,
+            m.JUDGED.key("ttft"): prefilled,
+            m.JUDGED.key("itl"): finished,
+            m.MISSES.key("ttft", "prefill_queue"): prefilled * late,
+            m.MISSES.key("itl", "decode"): finished * (step > self.spec.slo.itl.seconds),
+        }
+        self.add(self.pods[Role.ROUTER], counts)
+        self.router[m.QUEUED.key("prefill")] = int(self.prompts)
+        self.router[m.QUEUED.key("decode")] = max(0, int(self.answers - batch * len(decodes)))
+        for pod in (pod for role in Role for pod in self.ready(role)):
+            pod.values[m.UPTIME.key()] += 1
+            pod.values[m.KV_CAPACITY.key()] = self.kv_tokens
+
+    @property
+    def router(self):
+        return self.pods[Role.ROUTER][0].values
+
+    @staticmethod
+    def add(pods, totals):
+        for pod in pods:
+            pod.values.update({key: total / len(pods) for key, total in totals.items()})

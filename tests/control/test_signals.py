@@ -1,0 +1,84 @@
+import asyncio
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+from aiohttp import web
+
+from phasewise_cli.local.child import free_ports
+from phasewise_operator.signals.prometheus import PrometheusSource
+from phasewise_wire import metrics
+from phasewise_wire.exporter import Exporter
+from phasewise_wire.process import admin_app, listening
+from phasewise_wire.roles import Identity, Role, StartupError
+from tests.support.prometheus import prometheus
+from tests.support.waiting import eventually
+
+AWKWARD = 'prod"} or vector(1) #\\'
+
+
+async def test_counters_are_read_from_a_real_prometheus_whatever_labels_its_scrapes_add(tmp_path):
+    async with AsyncExitStack() as exits:
+        targets = []
+        for namespace, misses in (("one", 3), ("two", 5)):
+            exporter = Exporter(Identity(namespace, "chat", Role.ROUTER, "router-0"))
+            exporter.counter(metrics.MISSES).labels("ttft", "prefill").inc(misses)
+            port = await exits.enter_async_context(listening(admin_app(exporter, bool, bool), "127.0.0.1", 0))
+            targets.append(f"127.0.0.1:{port}")
+        labels = {"cluster": AWKWARD, "stage": "production", "namespace": "x", "pod": "y"}
+        twice = [
+            {"job_name": job, "static_configs": [{"targets": targets, "labels": labels}]} for job in "ab"
+        ]
+        (port,) = free_ports(1)
+        exits.enter_context(prometheus(tmp_path, port, *twice))
+
+        source = PrometheusSource(f"http://127.0.0.1:{port}/", {"cluster": AWKWARD})
+        exits.callback(asyncio.create_task(source.run()).cancel)
+        await eventually(
+            lambda: source.reading("one", "chat").samples and source.reading("two", "chat").samples
+        )
+        for namespace, misses in (("one", 3), ("two", 5)):
+            (sample,) = source.reading(namespace, "chat").samples
+            assert (sample.pod, sample.role) == ("router-0", Role.ROUTER)
+            assert sample.values[metrics.MISSES.key("ttft", "prefill")] == misses
+            assert sample.values[metrics.MISSES.key("itl", "decode")] == 0
+            assert sample.scraped_at < time.time()
+
+        elsewhere = PrometheusSource(f"http://127.0.0.1:{port}", {"cluster": "other"})
+        await elsewhere.poll()
+        reading = elsewhere.reading("one", "chat")
+        assert (reading.samples, reading.error) == ((), None)
+        assert reading.selector == '{phasewise_namespace="one",phasewise_service="chat",cluster="other"}'
+
+
+async def silent(_):
+    await asyncio.Event().wait()
+
+
+async def failing(_):
+    return web.Response(status=503, text="overloaded")
+
+
+async def login_page(_):
+    return web.Response(text="<html>")
+
+
+@pytest.mark.parametrize(
+    ("handler", "cause"),
+    [(silent, "did not answer within 1 s"), (failing, "503"), (login_page, "format of its query API")],
+)
+async def test_s1_each_failure_of_prometheus_says_why(handler, cause):
+    app = web.Application()
+    app.router.add_get("/api/v1/query", handler)
+    async with listening(app, "127.0.0.1", 0, handler_cancellation=True) as port:
+        source = PrometheusSource(f"http://user:secret@127.0.0.1:{port}", {}, timeout_s=1)
+        await source.poll()
+        assert cause in source.reading("a", "b").error
+    await source.poll()
+    assert source.reading("a", "b").error == f"Prometheus at 127.0.0.1:{port} cannot be reached."
+
+
+@pytest.mark.parametrize(("url", "matchers"), [("prometheus:9090", {}), ("http://127.0.0.1", {'a"': "b"})])
+def test_a_bad_url_or_label_name_is_refused_at_start(url, matchers):
+    with pytest.raises(StartupError):
+        PrometheusSource(url, matchers)

@@ -1,0 +1,80 @@
+import subprocess
+import sys
+
+import pytest
+from pydantic import ValidationError
+
+from phasewise_operator.crd import custom_resource_definition
+from phasewise_operator.revision import revision_id
+from phasewise_operator.schema import bytes_per_second, describe_errors, seconds
+from tests.support.resources import BAD_SPECS, service
+
+
+@pytest.mark.parametrize(("spec", "field"), BAD_SPECS)
+def test_a_bad_spec_is_refused_by_field(spec, field):
+    with pytest.raises(ValidationError) as raised:
+        service(**spec)
+    assert describe_errors(raised.value).startswith(f"{field}: ")
+
+
+@pytest.mark.parametrize("name", ["Chat", "1chat", "a.b", "a" * 56])
+def test_a_name_that_no_service_could_have_is_refused(name):
+    with pytest.raises(ValidationError, match=r"metadata\.name"):
+        service(name)
+
+
+def test_durations_and_rates():
+    assert [seconds(text) for text in ("800ms", "1.5s", "1m30s", "2h", "0s")] == [0.8, 1.5, 90, 7200, 0]
+    assert [bytes_per_second(text) for text in ("1.5GB/s", "8Gbps", "1Gi", "100")] == [1.5e9, 1e9, 2**30, 100]
+
+
+def test_the_revision_of_a_stored_resource_never_changes():
+    """A release that hashed it differently would restart everyone's workers."""
+    assert revision_id(service().spec) == "5afd11f4"
+    assert (
+        revision_id(service(engine={"dtype": "float16"}, decode={"gpus": 0, "args": ["-x"]}).spec)
+        == "91cdba59"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "rolls"),
+    [
+        ({"slo": {"ttft": {"target": "9s"}}}, False),
+        ({"prefill": {"minReplicas": 2}, "router": {"replicas": 5}, "engine": {}}, False),
+        ({"model": {"name": "other"}}, False),
+        ({"model": {"revision": "v2"}}, True),
+        ({"engine": {"image": "mine"}}, True),
+        ({"decode": {"args": ["--max-batch-size=8"]}}, True),
+        ({"prefill": {"template": {"spec": {"nodeSelector": {"gpu": "h100"}}}}}, True),
+    ],
+)
+def test_only_the_model_the_engine_and_the_pods_make_a_revision(change, rolls):
+    assert (revision_id(service(**change).spec) != revision_id(service().spec)) == rolls
+
+
+def fields(schema, path):
+    for name, field in schema.get("properties", {}).items():
+        yield f"{path}.{name}", field
+        yield from fields(field, f"{path}.{name}")
+
+
+def test_every_field_is_described_and_none_of_the_revision_has_a_default():
+    schema = custom_resource_definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    every = dict([*fields(schema["spec"], "spec"), *fields(schema["status"], "status")])
+    assert all(field.get("description") for field in every.values())
+    defaults = {path: field["default"] for path, field in every.items() if "default" in field}
+    assert defaults["spec.slo.ttft.percentile"] == 95
+    assert not [
+        path
+        for path in defaults
+        if any(part in path for part in ("model", "engine", "gpu", "args", "template"))
+    ]
+
+
+def test_the_spec_the_scaler_and_the_workers_import_without_heavy_libraries():
+    modules = (
+        "phasewise_operator.scaler.step, phasewise_cli.main, phasewise_decode.worker, phasewise_router.serve"
+    )
+    code = f"import sys, {modules}; print(sorted({{'torch', 'kopf', 'kubernetes'}} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

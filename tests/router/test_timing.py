@@ -1,0 +1,55 @@
+import pytest
+
+from phasewise_router.timing import Record, Verdict, judge_itl, judge_ttft, stage_seconds
+from phasewise_wire.metrics import Outcome, Stage
+from phasewise_wire.settings import RouterSettings
+
+TARGETS = RouterSettings(
+    model_name="m", workers=(), ttft_target_s=1, itl_target_s=0.1, ttft_max_prompt_tokens=500
+)
+MET = Verdict(None)
+
+
+def test_stages_add_up_and_an_overlapped_transfer_counts_only_its_tail():
+    record = Record(0, prepared=1, prefill_started=3, first_token=7, decode_started=4, kv_loaded=8)
+    assert list(stage_seconds(record, 20).values()) == [1, 2, 4, 0, 1, 12]
+
+
+@pytest.mark.parametrize(
+    ("fields", "now", "outcome", "verdict"),
+    [
+        ({"prefill_started": 0.1}, 0.9, None, MET),
+        ({"prefill_started": 0.8}, 1.2, None, Verdict(Stage.PREFILL_QUEUE)),
+        ({"prefill_started": 0.1}, 1.2, None, Verdict(Stage.PREFILL)),
+        ({"prefill_started": 0.8, "held_up_by_decode": True}, 1.2, None, Verdict(Stage.DECODE_QUEUE)),
+        ({"prefill_started": 0.1, "prompt_tokens": 501}, 5, None, None),
+        ({}, 0.01, Outcome.REFUSED, Verdict(Stage.PREFILL_QUEUE)),
+        ({}, 0.01, Outcome.FAILED, Verdict(Stage.PREFILL)),
+        ({}, 0.5, Outcome.ABANDONED, None),
+        ({}, 1.5, Outcome.ABANDONED, Verdict(Stage.PREFILL_QUEUE)),
+    ],
+)
+def test_a_ttft_miss_is_charged_to_the_stage_that_took_the_time(fields, now, outcome, verdict):
+    assert judge_ttft(Record(0, prepared=0.01, **fields), TARGETS, now, outcome) == verdict
+
+
+@pytest.mark.parametrize(
+    ("started", "loaded", "last", "now", "outcome", "verdict"),
+    [
+        (1, 1, 1.9, 1.9, Outcome.COMPLETED, MET),
+        (1, 1, 1.9, 30, Outcome.COMPLETED, MET),  # a slow reader
+        (1, 1.1, 3, 3, Outcome.COMPLETED, Verdict(Stage.DECODE)),
+        (1, 2.5, 3, 3, Outcome.COMPLETED, Verdict(Stage.TRANSFER)),
+        (2.5, 2.5, 3, 3, Outcome.COMPLETED, Verdict(Stage.DECODE_QUEUE)),
+        (1, 1, 1.5, 1.55, Outcome.ABANDONED, MET),
+        (1, 1, 1.5, 9, Outcome.ABANDONED, Verdict(Stage.DECODE)),
+        (1, 1, 1.5, 1.5, Outcome.FAILED, Verdict(Stage.DECODE)),
+    ],
+)
+def test_an_itl_miss_is_charged_to_the_stage_that_took_the_time(started, loaded, last, now, outcome, verdict):
+    record = Record(0, 0, 0, 1, started, loaded, last, output_tokens=11)
+    assert judge_itl(record, TARGETS, now, outcome) == verdict
+
+
+def test_an_answer_of_one_token_has_no_itl():
+    assert judge_itl(Record(0, 0, 0, 1, last_token=1, output_tokens=1), TARGETS, 1, Outcome.COMPLETED) is None

@@ -1,0 +1,182 @@
+"""The OpenAI routes, over real workers."""
+
+import asyncio
+import json
+
+import openai
+import pytest
+
+from phasewise_engine.options import EngineOptions
+from phasewise_router.api import MAX_BODY_BYTES
+from phasewise_wire import metrics
+from tests.support.models import SMOLLM2
+from tests.support.stack import events, stack
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+async def simulated():
+    async with stack() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+async def real():
+    async with stack(EngineOptions(model=SMOLLM2, dtype="float32", device="cpu")) as running:
+        yield running
+
+
+@pytest.fixture
+async def client(real):
+    async with openai.AsyncOpenAI(base_url=f"{real.url}/v1", api_key="unused", max_retries=0) as official:
+        yield official
+
+
+async def test_the_official_client_chats_with_and_without_streaming(client):
+    assert [model.id async for model in client.models.list()] == ["m"]
+    whole = await client.chat.completions.create(model="m", messages=CAPITAL, temperature=0)
+    assert whole.choices[0].message.content == "The capital of France is Paris."
+    assert whole.choices[0].finish_reason == "stop"
+    stream = await client.chat.completions.create(
+        model="m", messages=CAPITAL, temperature=0, stream=True, stream_options={"include_usage": True}
+    )
+    *chunks, last = [chunk async for chunk in stream]
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
+    assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, "stop"]
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert last.usage.prompt_tokens_details.cached_tokens == 32
+    again = [*CAPITAL, whole.choices[0].message.model_dump(), *HELLO]
+    assert (
+        await client.chat.completions.create(model="m", messages=again, max_tokens=1)
+    ).usage.completion_tokens == 1
+
+
+async def test_ignore_eos_and_min_tokens_carry_an_answer_past_its_end(real):
+    async def length(**extra):
+        return (await real.complete(messages=CAPITAL, max_tokens=14, **extra))["usage"]["completion_tokens"]
+
+    assert await length() == 8
+    assert await length(ignore_eos=True) == 14
+    assert await length(min_tokens=7) == 8
+    assert await length(min_tokens=8) > 8
+
+
+async def test_a_seed_gives_the_same_text_alone_and_in_a_batch(real):
+    def story(seed, **sampling):
+        return real.text(prompt="Once upon a time", max_tokens=12, seed=seed, **{"temperature": 1} | sampling)
+
+    alone = await story(1)
+    first, second, third, only_best, tiny_nucleus, greedy = await asyncio.gather(
+        story(1), story(2), story(-3), story(4, top_k=1), story(5, top_p=1e-6), story(6, temperature=0)
+    )
+    assert first == alone
+    assert len({first, second, third}) == 3
+    assert only_best == tiny_nucleus == greedy
+
+
+async def test_characters_that_span_tokens_stream_whole(real):
+    async with real.post(prompt="🦀🦀🦀🦀🦀🦀", max_tokens=9, stream=True) as reply:
+        assert "".join([event["choices"][0]["text"] async for event in events(reply)]) == "🦀🦀🦀"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_stop_string_across_tokens_ends_the_answer_and_frees_the_workers(simulated, stream):
+    text = await simulated.text(prompt="a", max_tokens=20)
+    async with simulated.post(prompt="a", max_tokens=9000, stop=[text[18:25]], stream=stream) as reply:
+        choices = [
+            each["choices"][0]
+            for each in ([e async for e in events(reply)] if stream else [await reply.json()])
+        ]
+    assert "".join(choice["text"] for choice in choices) == text[:18]
+    assert choices[-1]["finish_reason"] == "stop"
+    await simulated.idle()
+
+
+async def test_a_stop_string_is_not_honoured_before_min_tokens(simulated):
+    text = await simulated.text(prompt="a", max_tokens=20)
+    assert await simulated.text(prompt="a", max_tokens=20, stop=" ", min_tokens=3) == text[:12]
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [{"max_tokens": 7}, {"max_completion_tokens": 7}, {"max_completion_tokens": 7, "max_tokens": 50}],
+)
+async def test_both_token_limits_hold(simulated, limits):
+    reply = await simulated.complete(messages=HELLO, **limits)
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (7, "length")
+
+
+async def test_a_prompt_may_be_token_ids_and_replies_say_that_they_are_simulated(simulated):
+    async with simulated.post(prompt=[5, 6, 7]) as reply:
+        body = await reply.json()
+    assert reply.headers["X-Phasewise-Simulated"] == "h200-llama-8b; kv-transfer=free"
+    assert body["system_fingerprint"].startswith("simulated")
+    assert (body["usage"]["prompt_tokens"], body["usage"]["completion_tokens"]) == (3, 16)
+    assert await simulated.text(prompt=[[5, 6, 7]]) == body["choices"][0]["text"]
+
+
+async def test_parameters_that_change_nothing_are_accepted(simulated):
+    neutral = {"n": 1, "presence_penalty": 0.0, "logprobs": False, "tools": None, "user": "u", "top_k": -1}
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+    plain = await simulated.complete(messages=HELLO, max_tokens=3)
+    assert (await simulated.complete(messages=parts, max_tokens=3, **neutral))["choices"] == plain["choices"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"messages": HELLO, "n": 2}, "n"),
+        ({"messages": HELLO, "logprobs": True}, "logprobs"),
+        ({"prompt": "a", "logprobs": 0}, "logprobs"),
+        ({"messages": HELLO, "frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
+        ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format"),
+        ({"messages": HELLO, "made_up": 1}, "made_up"),
+        ({"messages": HELLO, "temperature": -1}, "temperature"),
+        ({"messages": HELLO, "temperature": "1"}, "temperature"),
+        ({"messages": HELLO, "max_tokens": 0}, "max_tokens"),
+        ({"messages": HELLO, "max_tokens": 10**18}, "max_tokens"),
+        ({"messages": HELLO, "max_tokens": 3, "min_tokens": 4}, "min_tokens"),
+        ({"messages": HELLO, "stop": [""]}, "stop.0"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
+        ({"prompt": ["a", "b"]}, "prompt"),
+        ({"prompt": ""}, "prompt"),
+        ({"prompt": [1, 128_256]}, "prompt"),
+        ({"prompt": [-1]}, "prompt"),
+        ({"prompt": [True]}, "prompt"),
+        ({"prompt": [1] * 16_384}, "prompt"),
+    ],
+)
+async def test_what_we_cannot_honour_gets_a_400_that_names_it(simulated, body, param, stream):
+    before = simulated.metric(metrics.REQUESTS)
+    async with simulated.post(stream=stream, **body) as reply:
+        error = (await reply.json())["error"]
+    assert (reply.status, error["param"], error["type"]) == (400, param, "invalid_request_error")
+    assert param in error["message"]
+    assert simulated.metric(metrics.REQUESTS) == before
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        ("/v1/completions", b"{", 400),
+        ("/v1/completions", b"[]", 400),
+        ("/v1/completions", b'{"model": "m", "prompt": "\\ud800"}', 400),
+        ("/v1/completions", b'{"model": "m", "prompt": "\xff"}', 400),
+        ("/v1/completions", json.dumps({"model": "other", "prompt": "a"}).encode(), 404),
+        ("/v1/embeddings", b"{}", 404),
+        ("/v1/models", b"{}", 405),
+        pytest.param("/v1/completions", b" " * (MAX_BODY_BYTES + 1), 413, id="too-large"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sending a large body")
+async def test_other_errors_have_openais_shape_too(simulated, path, body, status):
+    async with simulated.http.post(path, data=body) as reply:
+        assert reply.status == status
+        assert set((await reply.json())["error"]) == {"message", "type", "param", "code"}

@@ -1,0 +1,103 @@
+"""KV between the pools, and what happens when it does not arrive."""
+
+import asyncio
+
+import pytest
+
+from phasewise_engine.options import EngineOptions
+from phasewise_wire import metrics
+from tests.support.stack import events, stack
+from tests.support.waiting import eventually
+
+ASK = {"prompt": list(range(1000)), "max_tokens": 200, "temperature": 1, "seed": 5}
+STALLED_LINK = {"kv_bandwidth": 1.0}
+
+
+@pytest.fixture(scope="module")
+async def undisturbed():
+    async with stack() as running:
+        return await running.text(**ASK)
+
+
+async def test_decode_pulls_only_the_blocks_that_it_lacks():
+    async with stack() as running:
+        decode = running.decode[0]
+        for length, blocks in ((160, 10), (200, 13), (160, 13)):
+            await running.complete(prompt=list(range(length)), max_tokens=2)
+            assert decode.metric(metrics.KV_BYTES) == blocks * 8
+        assert decode.metric(metrics.PROMPT_TOKENS, source="computed") == 0
+        await running.idle()
+
+
+async def test_an_answer_of_one_token_needs_no_decode():
+    async with stack() as running:
+        await running.complete(prompt="a", max_tokens=1)
+        await running.idle()
+        assert running.decode[0].metric(metrics.PROMPT_TOKENS) == 0
+
+
+async def test_blocks_move_while_prefill_is_still_computing():
+    async with stack(prefill=[{"max_batch_tokens": 32}]) as running:
+        asking = asyncio.create_task(running.complete(prompt=list(range(10_000))))
+        await eventually(lambda: running.decode[0].metric(metrics.KV_BYTES))
+        assert running.metric(metrics.JUDGED, slo="ttft") == 0
+        asking.cancel()
+
+
+async def test_the_first_token_does_not_wait_for_the_transfer():
+    async with stack(prefill=[STALLED_LINK]) as running, running.post(stream=True, **ASK) as reply:
+        assert (await anext(events(reply)))["choices"][0]["text"]
+        assert running.decode[0].metric(metrics.KV_BYTES) == 0
+
+
+async def test_held_blocks_expire_and_decode_then_computes_the_prompt(undisturbed):
+    async with stack(prefill=[{"hold_timeout": 0.2}], decode=[{"max_batch_size": 1}]) as running:
+        async with running.post(prompt="a", max_tokens=9000, stream=True):
+            await eventually(lambda: running.decode[0].metric(metrics.STEPS))
+            asking = asyncio.create_task(running.text(**ASK))
+            await eventually(lambda: running.prefill[0].metric(metrics.HOLDS_EXPIRED))
+            assert running.prefill[0].metric(metrics.KV_BLOCKS, state="used") == 0
+        assert await asking == undisturbed
+        assert running.decode[0].metric(metrics.PROMPT_TOKENS, source="computed") == 1000
+
+
+@pytest.mark.parametrize(
+    ("own", "named"), [({"dtype": "bfloat16"}, "dtype"), ({"block_tokens": 32}, "layout")]
+)
+async def test_kv_of_another_format_is_refused_by_name(tiny_model, own, named):
+    async with stack(EngineOptions(model=f"file://{tiny_model}", dtype="float32"), decode=[own]) as running:
+        async with running.post(prompt=[5, 6, 7], ignore_eos=True) as reply:
+            assert reply.status == 500
+            assert f"KV {named} differs" in await reply.text()
+        assert running.prefill[0].metric(metrics.KV_BYTES) == 0
+        await running.idle()
+
+
+async def test_losing_prefill_in_mid_transfer_changes_no_token(undisturbed):
+    async with stack(prefill=[STALLED_LINK]) as running:
+        asking = asyncio.create_task(running.text(**ASK))
+        await eventually(lambda: running.metric(metrics.JUDGED, slo="ttft"))
+        await running.prefill[0].kill()
+        assert await asking == undisturbed
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+async def test_losing_the_worker_that_computes_changes_no_token(undisturbed, role):
+    async with stack(prefill=[{"max_batch_tokens": 32}] * 2, decode=[{}, {}]) as running:
+        asking = asyncio.create_task(running.text(**ASK))
+        (busy,) = await eventually(lambda: [w for w in getattr(running, role) if w.metric(metrics.STEPS) > 3])
+        await busy.kill()
+        assert await asking == undisturbed
+        assert all(each.metric(metrics.STEPS) for each in getattr(running, role))
+        await running.idle()
+
+
+async def test_a_request_that_keeps_losing_workers_ends_with_an_error_in_its_stream():
+    async with (
+        stack(decode=[{}] * 4) as running,
+        running.post(prompt="a", max_tokens=9000, stream=True) as reply,
+    ):
+        for _ in range(3):
+            (busy,) = await eventually(lambda: [each for each in running.decode if each.worker.requests])
+            await busy.kill()
+        assert "lost its worker 3 times" in [event async for event in events(reply)][-1]["error"]["message"]

@@ -1,0 +1,52 @@
+"""InferenceServices to test with."""
+
+from phasewise_operator.manifests.merge import merge
+from phasewise_operator.spec import InferenceService
+
+SIMULATED = {"type": "simulated", "simulated": {"profile": "h100x2-llama-70b"}}
+
+# Specs that local mode and the API server must both refuse, and the field that they must name.
+BAD_SPECS = [
+    ({"slo": {"ttft": {"target": "fast"}}}, "spec.slo.ttft.target"),
+    ({"slo": {"ttft": {"target": "800"}}}, "spec.slo.ttft.target"),
+    ({"slo": {"ttft": {"target": 800}}}, "spec.slo.ttft.target"),
+    ({"slo": {"ttft": {"target": "1s\n"}}}, "spec.slo.ttft.target"),
+    ({"slo": {"itl": {"target": "0ms"}}}, "spec.slo.itl.target"),
+    ({"slo": {"itl": {"target": "-5ms"}}}, "spec.slo.itl.target"),
+    ({"slo": {"itl": {"percentile": 150}}}, "spec.slo.itl.percentile"),
+    ({"slo": {"itl": {"percentile": 100}}}, "spec.slo.itl.percentile"),
+    ({"slo": {"itl": None}}, "spec.slo.itl"),
+    ({"slo": {"window": "1d"}}, "spec.slo.window"),
+    ({"prefill": {"minReplicas": 3, "maxReplicas": 2}}, "spec.prefill.minReplicas"),
+    ({"decode": {"minReplicas": 5}}, "spec.decode.minReplicas"),
+    ({"decode": {"maxReplica": 5}}, "spec.decode.maxReplica"),
+    ({"decode": {"gpus": 2}}, "spec.decode.gpus"),
+    ({"model": {"uri": "s3://bucket/model"}}, "spec.model.uri"),
+    ({"model": {"uri": "file://relative"}}, "spec.model.uri"),
+    ({"engine": {"type": "tensorrt"}}, "spec.engine.type"),
+    ({"engine": {"simulated": {"startupDelay": "1s"}}}, "spec.engine.simulated"),
+    (
+        {"engine": {"type": "simulated", "simulated": {"kvBandwidth": "quick"}}},
+        "spec.engine.simulated.kvBandwidth",
+    ),
+    ({"engine": {"maxModelLen": 4096, "kvCacheTokens": 2048}}, "spec.engine.maxModelLen"),
+]
+
+
+def resource(name="chat", **spec):
+    base = {
+        "model": {"uri": "hf://acme/open"},
+        "slo": {"ttft": {"target": "1.5s"}, "itl": {"target": "40ms"}},
+    }
+    return {
+        "apiVersion": "serving.phasewise.dev/v1alpha1",
+        "kind": "InferenceService",
+        "metadata": {"name": name},
+        "spec": merge(base, spec),
+    }
+
+
+def service(name="chat", **spec):
+    body = resource(name, **spec)
+    body["metadata"] |= {"namespace": "team", "uid": "uid-1"}
+    return InferenceService.model_validate(body)
