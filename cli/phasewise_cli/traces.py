@@ -40,7 +40,7 @@ def _rows(path: Path, lines: list[str]) -> Iterator[Arrival]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if not any(cells) or cells[0].startswith("#") or _columns(cells):
+            if not any(cells) or re.match(r"#(\s|$)", cells[0]) or _columns(cells):
                 continue
             if len(cells) <= max(columns) or any(cells[len(header) :]):
                 raise ValueError(f"has {len(cells)} values, but the header has {len(header)}")
@@ -88,6 +88,8 @@ def _time(text: str) -> tuple[float, bool]:
 
 
 def _count(text: str) -> int:
+    if re.fullmatch(r"[1-9](\.\d+)?[eE]\+?0?[0-7]", text) and float(text).is_integer():
+        return int(float(text))
     match = re.fullmatch(r"(\d{1,8}|\d{1,3}(?:[,'\s]\d{3}){1,2})(?:[.,]00?)?", text)
     if not match or not (count := int(re.sub(r"\D", "", match[1]))):
         raise ValueError(f"the token count {text!r} must be a whole number above zero, such as 1234")

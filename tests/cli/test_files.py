@@ -63,7 +63,7 @@ def test_a_bad_resource_file_names_the_cause(saved, content, message):
     "content",
     [
         "time,input,output\n10,1200,5\n11.5,30,7\n",
-        "time,input,output\n11.5,30,7\n10,1200,5",
+        "time,input,output\n11.5,30,7\n# a note\n10,1.2E+03,5",
         "My trace\r\n\r\nOutput tokens;Time;Input tokens;Note\r\n5;10;1 200;x\r\n;;;\r\n7;11,5;30,0;\r\n",
         'time, input, output\n10, "1,200", 5\n11.5, 30, 7\n'.encode("utf-16"),
         "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -79,6 +79,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(saved, content):
     [
         ("2,many,5", "line 3: the token count 'many'"),
         ("2,1.200,5", "line 3: the token count '1.200'"),
+        ("#DIV/0!,5,5", "line 3: the time '#DIV/0!'"),
         ("2,0,5", "line 3: the token count '0'"),
         ("2,1,200,5", "line 3: has 4 values"),
         ("2,5", "line 3: has 2 values"),
