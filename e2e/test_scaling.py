@@ -49,7 +49,7 @@ def test_pools_grow_alone_hold_while_blind_shrink_when_idle_and_leave_nothing(ns
     ns.run("rollout", "status", "deployment/chat-router")
     assert len(ns.names("pods", f"{LABEL}/role=router")) == 2
 
-    with load(ns, rate=4, prompt=4000, answer=4):
+    with load(ns, rate=7, prompt=4000, answer=4):
         ns.until(lambda: ready(ns) == (3, 1))
         assert grown_pools(ns) == {"prefill"}
         assert "unchanged" in ns.run("apply", "--filename=-", body=manifest)

@@ -22,6 +22,7 @@ class WorkerMeters:
         self._context = exporter.counter(metrics.STEP_CONTEXT)
 
         exporter.gauge(metrics.MAX_BATCH).set(scheduler.max_batch_size)
+        exporter.gauge(metrics.MAX_BATCH_TOKENS).set(scheduler.max_batch_tokens)
         exporter.gauge(metrics.KV_CAPACITY).set(scheduler.pool.total * scheduler.block_tokens)
         blocks = exporter.gauge(metrics.KV_BLOCKS)
         for state in metrics.KV_BLOCKS.labels["state"]:

@@ -11,6 +11,7 @@ from phasewise_wire.roles import POOLS, Role
 from tests.support.resources import service
 
 PREFILL_RATE = 10_000  # tokens a second
+BATCH_TOKENS = 2048
 STEP_S, REQUEST_S, CONTEXT_S = 0.0142, 7.14e-5, 1.74e-7
 
 
@@ -35,7 +36,7 @@ class Plant:
             kv_tokens,
         )
         self.now, self.state, self.decision = 0, ScalerState(), None
-        self.error, self.hidden = None, set()
+        self.error, self.hidden, self.prefill_step_s, self.abandoned = None, set(), 0.0, 0.0
         self.prompts = self.answers = 0.0  # requests that wait or run
         self.numbers, self.samples, self.pods = count(), (), {role: [] for role in Role}
         for role, size in ((Role.ROUTER, 1), (Role.PREFILL, prefill), (Role.DECODE, decode)):
@@ -78,11 +79,18 @@ class Plant:
 
     def serve(self, rate, prompt, answer):
         prefills, decodes = self.ready(Role.PREFILL), self.ready(Role.DECODE)
-        capacity = len(prefills) * PREFILL_RATE / prompt
+        capacity = len(prefills) / (prompt / PREFILL_RATE + self.prefill_step_s * prompt / BATCH_TOKENS)
         prefilled = min(self.prompts + rate, capacity)
         self.prompts += rate - prefilled
-        self.add(prefills, {m.STEP_SECONDS.key("prefill"): prefilled * prompt / PREFILL_RATE})
-        self.add(prefills, {m.PROMPT_TOKENS.key("computed"): prefilled * prompt})
+        computing = prefilled * prompt / PREFILL_RATE
+        steps = (
+            min(prefilled, (len(prefills) - computing) / self.prefill_step_s)
+            if self.prefill_step_s
+            else prefilled
+        )
+        self.step(
+            prefills, steps, computing + steps * self.prefill_step_s, prefilled * prompt, prefilled * prompt
+        )
 
         context, self.answers = prompt + answer / 2, self.answers + prefilled
         batch = min(self.answers / len(decodes), self.kv_tokens / context)
@@ -91,19 +99,14 @@ class Plant:
         finished = tokens / (answer - 1)
         self.answers = round(self.answers - finished, 4) if self.answers > 0.01 else 0
         steps = tokens / max(batch, 1)
-        figures = {
-            m.STEPS: steps,
-            m.STEP_SECONDS: steps * step,
-            m.STEP_TOKENS: tokens,
-            m.STEP_CONTEXT: tokens * context,
-        }
-        self.add(decodes, {metric.key("decode"): value for metric, value in figures.items()})
+        self.step(decodes, steps, steps * step, tokens, tokens * context)
 
         late = self.prompts / capacity > self.spec.slo.ttft.seconds
         counts = {
             m.REQUESTS.key(): rate,
             m.ARRIVED_TOKENS.key(): rate * prompt,
-            m.RESPONSES.key("completed"): finished,
+            m.RESPONSES.key("completed"): finished * (1 - self.abandoned),
+            m.RESPONSES.key("abandoned"): finished * self.abandoned,
             m.ANSWER_TOKENS.key(): finished * answer,
             m.JUDGED.key("ttft"): prefilled,
             m.JUDGED.key("itl"): finished,
@@ -116,10 +119,15 @@ class Plant:
         for pod in (pod for role in Role for pod in self.ready(role)):
             pod.values[m.UPTIME.key()] += 1
             pod.values[m.KV_CAPACITY.key()] = self.kv_tokens
+            pod.values[m.MAX_BATCH_TOKENS.key()] = BATCH_TOKENS
 
     @property
     def router(self):
         return self.pods[Role.ROUTER][0].values
+
+    def step(self, pods, *totals):
+        keys = [each.key(pods[0].role) for each in (m.STEPS, m.STEP_SECONDS, m.STEP_TOKENS, m.STEP_CONTEXT)]
+        self.add(pods, dict(zip(keys, totals, strict=True)))
 
     @staticmethod
     def add(pods, totals):

@@ -52,6 +52,18 @@ def test_one_stream_keeps_a_worker_busy_and_needs_no_second():
     assert set(Plant().run(900, 1 / 8, prompt=100, answer=500)) == {(1, 1)}
 
 
+def test_short_prompts_keep_a_worker_busy_and_need_no_second():
+    plant = Plant()
+    plant.prefill_step_s = 0.024
+    assert plant.run(900, 150, prompt=20)[-1] == (1, 1)
+
+
+def test_streams_that_clients_close_are_no_more_demand_than_short_answers():
+    closed = Plant()
+    closed.abandoned = 0.98
+    assert closed.run(600, 10, **CHAT) == Plant().run(600, 10, **CHAT)
+
+
 @every_scrape_interval
 def test_s1_neither_pool_shrinks_while_prometheus_is_down(scrape):
     plant = Plant(scrape=scrape)

@@ -96,6 +96,7 @@ WORKER_REQUESTS = _metric(
     "worker_requests", "gauge", "Requests on the worker.", state=("waiting", "loading", "running", "held")
 )
 MAX_BATCH = _metric("worker_max_batch_size", "gauge", "The most requests that the worker runs at once.")
+MAX_BATCH_TOKENS = _metric("worker_max_batch_tokens", "gauge", "The most prompt tokens in one step.")
 KV_CAPACITY = _metric("worker_kv_capacity_tokens", "gauge", "Tokens that the KV cache can hold.")
 KV_BLOCKS = _metric(
     "worker_kv_blocks",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from phasewise_operator.scaler import verdicts
-from phasewise_operator.scaler.costs import DecodeCost, PrefillCost
+from phasewise_operator.scaler.costs import StepFit
 from phasewise_operator.scaler.decision import Decision, Finding, PoolDecision, Reason
 from phasewise_operator.scaler.demand import LENGTH_WINDOW_S, decode_demand, prefill_demand
 from phasewise_operator.scaler.history import STALE_AFTER_S, History
@@ -18,8 +18,7 @@ from phasewise_wire.roles import POOLS, Role
 @dataclass(frozen=True)
 class ScalerState:
     history: History = field(default_factory=History)
-    prefill_cost: PrefillCost = field(default_factory=PrefillCost)
-    decode_cost: DecodeCost = field(default_factory=DecodeCost)
+    fits: Mapping[Role, StepFit] = field(default_factory=lambda: {role: StepFit(role) for role in POOLS})
     pools: Mapping[Role, PoolState] = field(default_factory=lambda: dict.fromkeys(POOLS, PoolState()))
     unseen: Mapping[str, float] = field(default_factory=dict)
 
@@ -30,11 +29,11 @@ def decide(
     """Size both pools. Call it as often as you like: nothing in it counts calls."""
     keep_s = max(seconds(spec.slo.window), LENGTH_WINDOW_S, STALE_AFTER_S)
     history, intervals = state.history.extended(observation.reading.samples, now, keep_s)
-    prefill_cost, decode_cost = state.prefill_cost.learned(intervals), state.decode_cost.learned(intervals)
+    fits = {role: fit.learned(intervals) for role, fit in state.fits.items()}
     unseen = verdicts.unseen_pods(state.unseen, history, observation, now)
     demands = {
-        Role.PREFILL: prefill_demand(history, prefill_cost),
-        Role.DECODE: decode_demand(history, decode_cost, spec.slo.itl.seconds, now),
+        Role.PREFILL: prefill_demand(history, fits[Role.PREFILL].cost(), spec.slo.ttft.seconds),
+        Role.DECODE: decode_demand(history, fits[Role.DECODE].cost(), spec.slo.itl.seconds, now),
     }
     delay = spec.scaling.scale_down_delay
 
@@ -56,7 +55,7 @@ def decide(
         verdicts.metrics_available(history, observation, unseen, now),
         _scaling_limited(decisions),
     )
-    return decision, ScalerState(history, prefill_cost, decode_cost, pools, unseen)
+    return decision, ScalerState(history, fits, pools, unseen)
 
 
 def _blind_spot(history: History, observation: Observation, unseen: Mapping[str, float], role: Role) -> str:

@@ -14,16 +14,18 @@ from phasewise_wire.roles import Role
 _RECENT_S = 30.0
 # The misses that more replicas can cure. A prompt that is too long for the target alone is not one.
 _CURABLE = {
-    Role.PREFILL: (Slo.TTFT, [Stage.PREFILL_QUEUE]),
-    Role.DECODE: (Slo.ITL, [Stage.DECODE_QUEUE, Stage.DECODE]),
+    Role.PREFILL: {Slo.TTFT: [Stage.PREFILL_QUEUE]},
+    Role.DECODE: {Slo.ITL: [Stage.DECODE_QUEUE, Stage.DECODE], Slo.TTFT: [Stage.DECODE_QUEUE]},
 }
 
 
 def miss_ratio(history: History, targets: Targets, role: Role, now: float) -> float:
     """The pool's recent misses over those allowed. With few requests, one miss is allowed."""
-    slo, stages = _CURABLE[role]
-    judged, missed = _counts(history, slo, stages, _RECENT_S, now)
-    return missed / max(judged * targets.of(slo).allowed_misses, 1)
+    ratios = []
+    for slo, stages in _CURABLE[role].items():
+        judged, missed = _counts(history, slo, stages, _RECENT_S, now)
+        ratios.append(missed / max(judged * targets.of(slo).allowed_misses, 1))
+    return max(ratios)
 
 
 def slo_met(history: History, targets: Targets, now: float) -> Finding:
