@@ -19,7 +19,7 @@ FROM build-control-plane AS build-cuda
 RUN uv pip install --constraint constraints.txt '.[torch]'
 
 FROM python:3.11-slim AS runtime
-RUN python -m compileall -q -x site-packages /usr/local/lib/python3.11 \
+RUN python -m compileall -q -x 'site-packages|/tests?/' /usr/local/lib/python3.11 \
     && useradd --uid 65532 --home-dir /tmp --no-create-home phasewise
 ENV PATH=/opt/phasewise/bin:$PATH
 USER 65532

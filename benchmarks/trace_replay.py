@@ -52,8 +52,8 @@ def draw(trace: Path, sizes: list[tuple[float, int, int]], path: Path) -> None:
     weights = [row.input_tokens * COPIES / BIN_S / 1000 for row in arrivals]
     load.hist(
         [row.at / 60 for row in arrivals],
-        DURATION_S // BIN_S,
-        (0, DURATION_S / 60),
+        bins=DURATION_S // BIN_S,
+        range=(0, DURATION_S / 60),
         weights=weights,
         color="0.75",
     )

@@ -71,16 +71,16 @@ class DecodeWorker(Worker):
 
         try:
             await self._puller.pull(request.kv_source, self.kv_header(request, tokens // size), store)
-        except KvMismatchError as error:
-            log.error("refused a KV transfer: %s", error)
+        except TransferError as error:
+            log.warning("computing the rest of a prompt here, since its transfer failed: %s", error)
+            self.meters.kv_failures.inc()
+        except Exception as error:
+            log.error("cannot use a KV transfer: %s", error, exc_info=not isinstance(error, KvMismatchError))
             self.meters.kv_failures.inc()
             self.tell(Event(id=request.id, kind=Event.FAILED, error=str(error)))
             del self._transfers[request.id]
             self.remove(request)
             return
-        except TransferError as error:
-            log.warning("computing the rest of a prompt here, since its transfer failed: %s", error)
-            self.meters.kv_failures.inc()
         del self._transfers[request.id]
         self.meters.prompt_tokens.labels("transferred").inc(tokens - request.computed)
         self.scheduler.loaded(request, tokens)

@@ -37,7 +37,7 @@ class Runner(Protocol):
 def context_limit(asked: int | None, of_model: int, of_cache: int) -> int:
     """The longest request. Any one request must fit in the cache, or it would wait for ever."""
     if of_cache < 2:
-        raise StartupError("the KV cache has no room for even one block: raise engine.kvCacheTokens")
+        raise StartupError("the KV cache has no room: the weights leave no memory free")
     if asked is None:
         return min(of_model, of_cache)
     if asked > of_model:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from phasewise_operator import rollout
-from phasewise_operator.diagnosis import deployment_problem, is_ready, pod_problem
+from phasewise_operator.diagnosis import deployment_problem, has_ended, is_ready, pod_problem
 from phasewise_operator.manifests import objects
 from phasewise_operator.manifests.metadata import FETCH, REVISION, ROLE, Manifest, label
 from phasewise_operator.manifests.pods import Images, worker_template
@@ -99,11 +99,16 @@ def _fetched_commit(live: Live, revision: str) -> str | None:
 
 
 def _problems(live: Live, revisions: set[str]) -> dict[str, Problem]:
+    def ours(kind: str, part: str) -> list[Manifest]:
+        return [x for x in live[kind] if label(x, ROLE) == part and label(x, REVISION) in {"", *revisions}]
+
     problems: dict[str, Problem] = {}
     for part in (FETCH, *POOLS, Role.ROUTER):
-        for kind, diagnose in (("Pod", pod_problem), ("Deployment", deployment_problem)):
-            for manifest in live[kind]:
-                ours = label(manifest, ROLE) == part and label(manifest, REVISION) in {"", *revisions}
-                if ours and (problem := diagnose(manifest, "model download" if part == FETCH else part)):
-                    problems.setdefault(part, problem)
+        name, pods = "model download" if part == FETCH else part, sorted(ours("Pod", part), key=has_ended)
+        if any(map(is_ready, pods)):
+            pods = [pod for pod in pods if not has_ended(pod)]
+        found = [pod_problem(pod, name) for pod in pods]
+        found += [deployment_problem(deployment, name) for deployment in ours("Deployment", part)]
+        if problem := next(filter(None, found), None):
+            problems[part] = problem
     return problems

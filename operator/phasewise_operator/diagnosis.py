@@ -13,6 +13,11 @@ def is_ready(pod: Manifest) -> bool:
     return not pod["metadata"].get("deletionTimestamp") and _condition(pod, "Ready").get("status") == "True"
 
 
+def has_ended(pod: Manifest) -> bool:
+    """Such a pod has been replaced, but may be listed for a long time."""
+    return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+
+
 def pod_problem(pod: Manifest, part: str) -> Problem | None:
     """`part` names what the pod is for. The pod's own name is left out, so that the text is stable."""
     if is_ready(pod) or pod["metadata"].get("deletionTimestamp"):
@@ -23,6 +28,8 @@ def pod_problem(pod: Manifest, part: str) -> Problem | None:
             "Unschedulable", f"A {part} pod cannot be scheduled: {_sentence(scheduled['message'])}"
         )
     status = pod.get("status", {})
+    if has_ended(pod) and status.get("message"):
+        return Problem("PodFailing", f"A {part} pod was stopped by its node: {_sentence(status['message'])}")
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         if problem := _container_problem(container, part):
             return problem
@@ -53,7 +60,8 @@ def _container_problem(container: dict[str, Any], part: str) -> Problem | None:
     last_words = ended.get("message", "").strip().splitlines() or [
         f"it exited with status {ended['exitCode']}"
     ]
-    return Problem("PodFailing", f"A {part} pod failed: {_sentence(last_words[-1])}")
+    tense = "is starting again, after it failed" if "running" in state else "failed"
+    return Problem("PodFailing", f"A {part} pod {tense}: {_sentence(last_words[-1])}")
 
 
 def _condition(manifest: Manifest, kind: str) -> dict[str, Any]:

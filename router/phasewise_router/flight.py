@@ -63,7 +63,6 @@ class Flight:
             self._links.popitem()[1].cancel(self._id)
 
     def on_assigned(self, link: Link) -> None:
-        self._stop_timeout()
         self._links[link.role] = link
         submit = Submit(id=self._id, prompt=self._prompt, output=self.output, sampling=self._sampling)
         if link.role is Role.PREFILL:
@@ -74,9 +73,11 @@ class Flight:
 
     def on_event(self, link: Link, event: Event) -> None:
         record, now = self._record, time.monotonic()
+        if event.kind == Event.STARTED:
+            self._stop_timeout()
         if event.kind == Event.REFUSED:
             del self._links[link.role]
-            self._wait_for(link.role)
+            self._revision.enqueue(link.role, self)
         elif event.kind == Event.FAILED:
             self._fail(ApiError(500, f"The {link.role} worker failed the request: {event.error}."))
         elif event.kind == Event.STARTED and link.role is Role.PREFILL:
@@ -117,12 +118,18 @@ class Flight:
         self._wait_for(link.role)
 
     def _wait_for(self, role: Role) -> None:
+        """The timeout runs until a worker starts the request, however many refuse it first."""
+        self._stop_timeout()
         self._record.held_up_by_decode |= self._revision.held_up_by_decode
         self._timeout = asyncio.get_running_loop().call_later(self._queue_timeout_s, self._time_out, role)
         self._revision.enqueue(role, self)
 
     def _time_out(self, role: Role) -> None:
-        self._fail(overloaded(f"no {role} worker had room for {self._queue_timeout_s:g} s"))
+        waited = f"{self._queue_timeout_s:g} s"
+        if self._revision.links[role]:
+            self._fail(overloaded(f"no {role} worker had room for {waited}"))
+        else:
+            self._fail(ApiError(503, f"No {role} worker came up within {waited}.", code="not_ready"))
 
     def _stop_timeout(self) -> None:
         if self._timeout:

@@ -154,6 +154,25 @@ def test_a_service_that_cannot_start_says_why_and_exits(saved, tmp_path, spec, c
     assert cause in failure(saved(**spec), tmp_path)
 
 
+def test_a_crash_in_the_step_loop_ends_the_log_with_its_cause():
+    crash = "Worker.run = lambda _: asyncio.to_thread(int, 'not a number'); main()"
+    imports = (
+        "import asyncio; from phasewise_cli.main import main; from phasewise_engine.worker import Worker"
+    )
+    code = f"{imports}; {crash}"
+    ports = [f"--{name}={port}" for name, port in zip(("port", "metrics-port"), free_ports(2), strict=True)]
+    command = [sys.executable, "-c", code, "decode", "--engine=simulated", "--host=127.0.0.1", *ports]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert "Traceback" in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("Error: ValueError: invalid literal")
+
+
+def test_children_never_get_a_port_that_another_is_about_to_bind():
+    promised = set(range(0, 65536, 3))
+    ports = free_ports(500, promised)
+    assert len(set(ports) - promised) == 500
+
+
 def test_a_port_or_a_state_folder_in_use_is_named(saved, tmp_path):
     file = saved(engine=SIMULATED)
     with socket.create_server(("127.0.0.1", 0)) as taken:

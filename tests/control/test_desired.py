@@ -62,6 +62,15 @@ def test_an_upgraded_operator_keeps_the_stored_worker_templates():
     ]
 
 
+def test_an_evicted_pod_is_a_problem_only_until_it_is_replaced():
+    chat = service(engine=SIMULATED)
+    metadata = {"labels": selector(chat, "decode", revision_id(chat.spec))}
+    evicted = {"metadata": metadata, "status": {"phase": "Failed", "message": "The node was low on memory."}}
+    ready = {"metadata": metadata, "status": {"conditions": [{"type": "Ready", "status": "True"}]}}
+    assert "low on memory" in desire(chat, [evicted]).progress.problems["decode"].message
+    assert desire(chat, [evicted, ready]).progress.problems == {}
+
+
 def test_the_longest_name_fits_every_object():
     chat = service("a" * 55)
     names = [*of_kind(desire(chat), "Service"), *of_kind(desire(chat), "Job")]
@@ -99,7 +108,7 @@ def test_the_old_revision_gives_way_only_to_ready_workers(current, old, new, exp
                 "state": {"running": {}},
                 "lastState": {"terminated": {"exitCode": 1, "message": "Trace\nOops\n"}},
             },
-            "A decode pod failed: Oops.",
+            "A decode pod is starting again, after it failed: Oops.",
         ),
         ({"state": {"terminated": {"exitCode": 139}}}, "A decode pod failed: it exited with status 139."),
     ],

@@ -131,8 +131,9 @@ async def test_damaged_and_quantized_weights_are_named(tiny_model, tmp_path):
 
 async def test_the_context_limit_never_passes_the_model_or_the_cache(tiny_model):
     assert (await load(tiny_model)).card.max_model_len == 512
-    assert (await load(tiny_model, kv_cache_tokens=100)).card.max_model_len == 96
+    assert (await load(tiny_model, kv_cache_tokens=100)).card.max_model_len == 112
+    assert (await load(tiny_model, max_model_len=100, kv_cache_tokens=100)).card.max_model_len == 100
     with pytest.raises(StartupError, match="supports 512"):
         await load(tiny_model, max_model_len=513)
-    with pytest.raises(StartupError, match="holds only 96"):
-        await load(tiny_model, max_model_len=100, kv_cache_tokens=100)
+    with pytest.raises(StartupError, match="holds only 112"):
+        await load(tiny_model, max_model_len=113, kv_cache_tokens=100)

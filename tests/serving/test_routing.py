@@ -73,7 +73,7 @@ async def test_prefill_takes_one_batch_ahead_the_router_queues_the_next_and_refu
 
 
 async def test_a_wait_for_a_worker_is_bounded():
-    async with stack(prefill=[{"max_batch_tokens": 100}], limits=QueueLimits(seconds=0.2)) as running:
+    async with stack(prefill=[{"max_batch_tokens": 100}], limits=QueueLimits(seconds=2)) as running:
         running.prefill[0].pause()
         blocking = asyncio.create_task(running.complete(prompt=prompt(0)))
         await eventually(lambda: running.prefill[0].worker.requests)

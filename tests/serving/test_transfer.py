@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from phasewise_engine.options import EngineOptions
+from phasewise_router.pools import QueueLimits
 from phasewise_wire import metrics
 from tests.support.stack import events, stack
 from tests.support.waiting import eventually
@@ -71,6 +72,29 @@ async def test_kv_of_another_format_is_refused_by_name(tiny_model, own, named):
             assert f"KV {named} differs" in await reply.text()
         assert running.prefill[0].metric(metrics.KV_BYTES) == 0
         await running.idle()
+
+
+async def test_kv_that_cannot_be_stored_fails_its_request_alone():
+    def full(*_):
+        raise MemoryError("out of memory")
+
+    async with stack() as running:
+        running.decode[0].worker.runner.write_blocks = full
+        async with running.post(**ASK) as reply:
+            assert (reply.status, "out of memory" in await reply.text()) == (500, True)
+        del running.decode[0].worker.runner.write_blocks
+        assert await running.text(prompt="a")
+        await running.idle()
+
+
+async def test_losing_the_last_worker_is_not_called_overload():
+    async with (
+        stack(limits=QueueLimits(seconds=2)) as running,
+        running.post(prompt="a", max_tokens=9000, stream=True) as reply,
+    ):
+        await eventually(lambda: running.decode[0].worker.requests)
+        await running.decode[0].kill()
+        assert "No decode worker came up" in [event async for event in events(reply)][-1]["error"]["message"]
 
 
 async def test_losing_prefill_in_mid_transfer_changes_no_token(undisturbed):

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -165,14 +166,14 @@ def operator(
 @click.option("--download", is_flag=True, help="Also put the weights in the Hugging Face cache.")
 def fetch(model: str, model_revision: str, download: bool) -> None:
     """Print the commit of an hf:// model, as the operator's download Job does."""
-    from phasewise_engine.sources import model_folder, resolve_commit
+    from phasewise_engine.sources import resolve_commit, runnable_model
 
     if not model.startswith("hf://"):
         raise click.BadParameter("must be hf://owner/name", param_hint="--model")
     with _errors_to_status():
         commit = resolve_commit(model, model_revision)
         if download:
-            model_folder(model, commit)
+            runnable_model(model, commit)
     _tell_kubernetes(commit)
     click.echo(commit)
 
@@ -221,12 +222,19 @@ def _exit_with_stdin() -> None:
 
 @contextmanager
 def _errors_to_status() -> Iterator[None]:
+    """End with the cause on one line, which is what status shows."""
     try:
         yield
-    except* StartupError as group:
-        message = " ".join(str(group.exceptions[0]).split())
+    except Exception as error:
+        cause = error
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        message = " ".join(str(cause).split())
+        if not isinstance(cause, StartupError):
+            traceback.print_exception(error)
+            message = f"{type(cause).__name__}: {message}"
         _tell_kubernetes(message)
-        raise StartupError(message) from None
+        raise click.ClickException(message) from None
 
 
 def _tell_kubernetes(message: str) -> None:

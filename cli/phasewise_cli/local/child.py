@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Container
 from pathlib import Path
 
 from phasewise_cli.commands.processes import PARENT_PIPE
@@ -13,26 +14,29 @@ from phasewise_wire.roles import Role
 HOST = "127.0.0.1"
 
 
-def free_ports(count: int) -> list[int]:
-    listeners = [socket.create_server((HOST, 0)) for _ in range(count)]
-    ports = [listener.getsockname()[1] for listener in listeners]
-    for listener in listeners:
-        listener.close()
+def free_ports(count: int, promised: Container[int] = ()) -> list[int]:
+    """`promised` are ports that look free only because their process has not bound them yet."""
+    ports: list[int] = []
+    while len(ports) < count:
+        with socket.create_server((HOST, 0)) as listener:
+            port = listener.getsockname()[1]
+        if port not in promised and port not in ports:
+            ports.append(port)
     return ports
 
 
 class Child:
     def __init__(
-        self, name: str, role: Role, arguments: list[str], logs: Path, port: int | None, gpu: str | None
+        self, name: str, role: Role, arguments: list[str], logs: Path, ports: list[int], gpu: str | None
     ) -> None:
         self.name, self.role, self.gpu = name, role, gpu
         self.ready = self.was_ready = self.leaving = False
         self.log = logs / f"{name}.log"
-        free, metrics_port = free_ports(2)
-        self.address, self.metrics_address = f"{HOST}:{port or free}", f"{HOST}:{metrics_port}"
-        where = flags(pod=name, host=HOST, port=port or free, metrics_port=metrics_port)
+        self.ports = port, metrics_port = ports
+        self.address, self.metrics_address = f"{HOST}:{port}", f"{HOST}:{metrics_port}"
+        where = flags(pod=name, host=HOST, port=port, metrics_port=metrics_port)
         # Workers share this machine's cores, so idle OpenMP threads must soon stop spinning.
-        env = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1", **os.environ, PARENT_PIPE: "1"}
+        env = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1", **os.environ, PARENT_PIPE: "1"}
         if gpu is not None:
             env["CUDA_VISIBLE_DEVICES"] = gpu
         with self.log.open("wb") as output:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import aiohttp
 
 from phasewise_cli.errors import InputError
-from phasewise_cli.local.child import Child
+from phasewise_cli.local.child import Child, free_ports
 from phasewise_cli.local.prepare import Setup
 from phasewise_cli.local.state_dir import SETTINGS, TARGETS, StateDir
 from phasewise_operator.launch import flags, identity_flags, router_settings, worker_flags
@@ -109,8 +109,10 @@ class LocalPools:
             arguments += flags(kv_cache_tokens=self._setup.kv_cache_tokens) + (pool.args or [])
             if pool.gpu_count:
                 gpu = min(self._setup.gpus, key=[child.gpu for child in self.children].count, default=None)
-        name, port = f"{role}-{next(self._numbers[role])}", self._port if role is Role.ROUTER else None
-        child = Child(name, role, arguments, self._state.logs, port, gpu)
+        ports = free_ports(2, {self._port, *(port for child in self.children for port in child.ports)})
+        if role is Role.ROUTER:
+            ports[0] = self._port
+        child = Child(f"{role}-{next(self._numbers[role])}", role, arguments, self._state.logs, ports, gpu)
         self.children.append(child)
         self._healthy_at[child] = time.monotonic()
 

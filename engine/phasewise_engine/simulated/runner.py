@@ -38,7 +38,7 @@ class SimulatedRunner:
         self._profile = profile = PROFILES[options.profile]
         self._block_tokens = size = options.block_tokens
         self._bandwidth = options.kv_bandwidth
-        self.total_blocks = (options.kv_cache_tokens or profile.kv_tokens) // size
+        self.total_blocks = blocks_for(options.kv_cache_tokens or profile.kv_tokens, size)
         self.kv_format = KvFormat(f"digest/{options.profile}", "uint64", size, 8)
         transfer = f"{self._bandwidth / 1e9:g}GB/s" if self._bandwidth else "free"
         self.card = ModelCard(

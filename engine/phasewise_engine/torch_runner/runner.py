@@ -20,6 +20,7 @@ from phasewise_engine.torch_runner.model import Llama
 from phasewise_engine.torch_runner.sampling import sample
 from phasewise_engine.torch_runner.weights import Weights
 from phasewise_wire.roles import StartupError
+from phasewise_wire.tokens import blocks_for
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class TorchRunner:
             tokens = options.kv_cache_tokens or hardware.default_kv_tokens(
                 device, self.kv_format.block_bytes // size
             )
-            self.total_blocks = tokens // size
+            self.total_blocks = blocks_for(tokens, size)
             limit = context_limit(options.max_model_len, model.max_positions, self.total_blocks * size)
             self._cache = KvCache(model, self.total_blocks, size, device, dtype)
         except (torch.OutOfMemoryError, OSError) as error:
