@@ -10,7 +10,10 @@ from phasewise_cli.commands.options import COUNT, DURATION
 _DEFAULT_DURATION_S = 60.0
 
 
-@click.command(epilog="Example: phasewise bench --rate 5 --duration 1m --ttft 800ms --itl 50ms")
+@click.command(
+    short_help="Send load to an endpoint, and report its latencies.",
+    epilog="Example: phasewise bench --rate 5 --duration 1m --ttft 800ms --itl 50ms",
+)
 @click.option("--url", default="http://127.0.0.1:8000/v1", help="The endpoint.")
 @click.option("--model", help="The model's name.  [default: the only one served]")
 @click.option(

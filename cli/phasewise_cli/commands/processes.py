@@ -161,7 +161,7 @@ def operator(
     _run(run_operator(source, images, host, probe_port))
 
 
-@click.command()
+@click.command(short_help="Print the commit of an hf:// model.")
 @_model
 @click.option("--download", is_flag=True, help="Also put the weights in the Hugging Face cache.")
 def fetch(model: str, model_revision: str, download: bool) -> None:

@@ -7,7 +7,10 @@ import click
 from phasewise_cli.commands.options import PORT
 
 
-@click.command(epilog="Example: phasewise up -f examples/smollm2.yaml --port 8000")
+@click.command(
+    short_help="Serve a resource on this machine.",
+    epilog="Example: phasewise up -f examples/smollm2.yaml --port 8000",
+)
 @click.option(
     "-f",
     "--file",
