@@ -16,6 +16,7 @@ class ModelCard:
     eos_tokens: frozenset[int]
     tokenizer: TokenizerFiles
     simulated: str = ""
+    default_max_tokens: int = 0
 
 
 class Runner(Protocol):

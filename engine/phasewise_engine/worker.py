@@ -124,6 +124,7 @@ class Worker(ABC):
             vocab_size=card.vocab_size,
             eos_tokens=card.eos_tokens,
             simulated=card.simulated,
+            default_max_tokens=card.default_max_tokens,
             tokenizer=card.tokenizer if asked.with_tokenizer else None,
         )
 

@@ -46,7 +46,7 @@ class Generation:
     top_k: int
     seed: int
     stop: tuple[str, ...]
-    max_tokens: int | None  # None: as many as the context has room for
+    max_tokens: int | None  # None: the model's default
     min_tokens: int
     ignore_eos: bool
     stream: bool

@@ -86,7 +86,7 @@ class PoolEngine:
     ) -> tuple[list[int], list[bytes], Sampling]:
         def prepare() -> tuple[list[int], list[bytes], Sampling]:
             prompt = revision.prompter.tokens(request)
-            sampling = sampling_for(request, len(prompt), revision.max_model_len)
+            sampling = sampling_for(request, len(prompt), revision.max_model_len, revision.default_max_tokens)
             return prompt, block_hashes(prompt, revision.block_tokens), sampling
 
         if len(request.prompt) + sum(len(m["content"]) + 16 for m in request.messages or ()) <= _INLINE_SIZE:

@@ -76,7 +76,9 @@ class Prompter:
             ) from None
 
 
-def sampling_for(request: Generation, prompt_tokens: int, max_model_len: int) -> Sampling:
+def sampling_for(
+    request: Generation, prompt_tokens: int, max_model_len: int, default_max_tokens: int
+) -> Sampling:
     """The request's settings for the workers, if it fits the context."""
     room = max_model_len - prompt_tokens
     needed = request.max_tokens or max(request.min_tokens, 1)
@@ -93,7 +95,7 @@ def sampling_for(request: Generation, prompt_tokens: int, max_model_len: int) ->
         top_p=request.top_p,
         top_k=request.top_k,
         seed=request.seed,
-        max_tokens=request.max_tokens or room,
+        max_tokens=request.max_tokens or min(max(default_max_tokens or room, needed), room),
         min_tokens=request.min_tokens,
         ignore_eos=request.ignore_eos,
     )

@@ -26,6 +26,7 @@ class Revision:
         self.simulated = description.simulated
         self.block_tokens = description.block_tokens
         self.max_model_len = description.max_model_len
+        self.default_max_tokens = description.default_max_tokens
         self.links: dict[Role, list[Link]] = {role: [] for role in POOLS}
         self.queues: dict[Role, list[Ticket]] = {role: [] for role in POOLS}  # oldest first
 

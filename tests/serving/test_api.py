@@ -109,6 +109,11 @@ async def test_both_token_limits_hold(simulated, limits):
     assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (7, "length")
 
 
+async def test_a_simulated_chat_with_no_limit_comes_to_an_end(simulated):
+    assert (await simulated.complete(messages=HELLO))["usage"]["completion_tokens"] == 256
+    assert (await simulated.complete(messages=HELLO, min_tokens=260))["usage"]["completion_tokens"] == 260
+
+
 async def test_a_prompt_may_be_token_ids_and_replies_say_that_they_are_simulated(simulated):
     async with simulated.post(prompt=[5, 6, 7]) as reply:
         body = await reply.json()

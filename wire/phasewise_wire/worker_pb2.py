@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bphasewise_wire/worker.proto\x12\x0cphasewise.v1\")\n\x0f\x44\x65scribeRequest\x12\x16\n\x0ewith_tokenizer\x18\x01 \x01(\x08\"\xd7\x01\n\x0b\x44\x65scription\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x04 \x01(\r\x12\x15\n\rmax_model_len\x18\x05 \x01(\r\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x12\n\neos_tokens\x18\x07 \x03(\r\x12\x11\n\tsimulated\x18\x08 \x01(\t\x12/\n\ttokenizer\x18\t \x01(\x0b\x32\x1c.phasewise.v1.TokenizerFiles\"\xbe\x01\n\x0eTokenizerFiles\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12G\n\x0especial_tokens\x18\x03 \x03(\x0b\x32/.phasewise.v1.TokenizerFiles.SpecialTokensEntry\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x87\x01\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x06\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x12\n\nmin_tokens\x18\x06 \x01(\r\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\"\x9e\x01\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.phasewise.v1.Sampling\x12\x0f\n\x07hold_kv\x18\x05 \x01(\x08\x12\x11\n\tkv_source\x18\x06 \x01(\t\x12\x1a\n\x12\x61waits_first_token\x18\x07 \x01(\x08\"\'\n\nFirstToken\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05token\x18\x02 \x01(\r\"r\n\x08\x43ommands\x12%\n\x07submits\x18\x01 \x03(\x0b\x32\x14.phasewise.v1.Submit\x12.\n\x0c\x66irst_tokens\x18\x02 \x03(\x0b\x32\x18.phasewise.v1.FirstToken\x12\x0f\n\x07\x63\x61ncels\x18\x03 \x03(\x06\"\xa8\x01\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x06\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.phasewise.v1.Event.Kind\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"E\n\x04Kind\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07REFUSED\x10\x01\x12\x0b\n\x07STARTED\x10\x02\x12\n\n\x06LOADED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\"n\n\x04Load\x12\x13\n\x0broom_tokens\x18\x01 \x01(\x12\x12\x16\n\x0epending_tokens\x18\x02 \x01(\x04\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x04\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x0f\n\x07stalled\x18\x05 \x01(\x08\"\xb7\x01\n\x06Report\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x12.phasewise.v1.Load\x12\x14\n\x0csubmits_seen\x18\x02 \x01(\x04\x12#\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x13.phasewise.v1.Event\x12\x11\n\ttoken_ids\x18\x04 \x03(\x06\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12\x15\n\rblocks_cached\x18\x06 \x03(\x0c\x12\x16\n\x0e\x62locks_evicted\x18\x07 \x03(\x0c\"\x9e\x01\n\x08KvHeader\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0e\n\x06layout\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\r\x12\x13\n\x0b\x62lock_bytes\x18\x06 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x07 \x01(\r\x12\x13\n\x0b\x66irst_block\x18\x08 \x01(\r2\x8b\x01\n\x06Worker\x12\x44\n\x08\x44\x65scribe\x12\x1d.phasewise.v1.DescribeRequest\x1a\x19.phasewise.v1.Description\x12;\n\x07Session\x12\x16.phasewise.v1.Commands\x1a\x14.phasewise.v1.Report(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bphasewise_wire/worker.proto\x12\x0cphasewise.v1\")\n\x0f\x44\x65scribeRequest\x12\x16\n\x0ewith_tokenizer\x18\x01 \x01(\x08\"\xf3\x01\n\x0b\x44\x65scription\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x04 \x01(\r\x12\x15\n\rmax_model_len\x18\x05 \x01(\r\x12\x12\n\nvocab_size\x18\x06 \x01(\r\x12\x12\n\neos_tokens\x18\x07 \x03(\r\x12\x11\n\tsimulated\x18\x08 \x01(\t\x12/\n\ttokenizer\x18\t \x01(\x0b\x32\x1c.phasewise.v1.TokenizerFiles\x12\x1a\n\x12\x64\x65\x66\x61ult_max_tokens\x18\n \x01(\r\"\xbe\x01\n\x0eTokenizerFiles\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x15\n\rchat_template\x18\x02 \x01(\t\x12G\n\x0especial_tokens\x18\x03 \x03(\x0b\x32/.phasewise.v1.TokenizerFiles.SpecialTokensEntry\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x87\x01\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x06\x12\x12\n\nmax_tokens\x18\x05 \x01(\r\x12\x12\n\nmin_tokens\x18\x06 \x01(\r\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\"\x9e\x01\n\x06Submit\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.phasewise.v1.Sampling\x12\x0f\n\x07hold_kv\x18\x05 \x01(\x08\x12\x11\n\tkv_source\x18\x06 \x01(\t\x12\x1a\n\x12\x61waits_first_token\x18\x07 \x01(\x08\"\'\n\nFirstToken\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05token\x18\x02 \x01(\r\"r\n\x08\x43ommands\x12%\n\x07submits\x18\x01 \x03(\x0b\x32\x14.phasewise.v1.Submit\x12.\n\x0c\x66irst_tokens\x18\x02 \x03(\x0b\x32\x18.phasewise.v1.FirstToken\x12\x0f\n\x07\x63\x61ncels\x18\x03 \x03(\x06\"\xa8\x01\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x06\x12&\n\x04kind\x18\x02 \x01(\x0e\x32\x18.phasewise.v1.Event.Kind\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"E\n\x04Kind\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07REFUSED\x10\x01\x12\x0b\n\x07STARTED\x10\x02\x12\n\n\x06LOADED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\"n\n\x04Load\x12\x13\n\x0broom_tokens\x18\x01 \x01(\x12\x12\x16\n\x0epending_tokens\x18\x02 \x01(\x04\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x04\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x0f\n\x07stalled\x18\x05 \x01(\x08\"\xb7\x01\n\x06Report\x12 \n\x04load\x18\x01 \x01(\x0b\x32\x12.phasewise.v1.Load\x12\x14\n\x0csubmits_seen\x18\x02 \x01(\x04\x12#\n\x06\x65vents\x18\x03 \x03(\x0b\x32\x13.phasewise.v1.Event\x12\x11\n\ttoken_ids\x18\x04 \x03(\x06\x12\x0e\n\x06tokens\x18\x05 \x03(\r\x12\x15\n\rblocks_cached\x18\x06 \x03(\x0c\x12\x16\n\x0e\x62locks_evicted\x18\x07 \x03(\x0c\"\x9e\x01\n\x08KvHeader\x12\n\n\x02id\x18\x01 \x01(\x06\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0e\n\x06layout\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x05 \x01(\r\x12\x13\n\x0b\x62lock_bytes\x18\x06 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x07 \x01(\r\x12\x13\n\x0b\x66irst_block\x18\x08 \x01(\r2\x8b\x01\n\x06Worker\x12\x44\n\x08\x44\x65scribe\x12\x1d.phasewise.v1.DescribeRequest\x1a\x19.phasewise.v1.Description\x12;\n\x07Session\x12\x16.phasewise.v1.Commands\x1a\x14.phasewise.v1.Report(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,29 +36,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=45
   _globals['_DESCRIBEREQUEST']._serialized_end=86
   _globals['_DESCRIPTION']._serialized_start=89
-  _globals['_DESCRIPTION']._serialized_end=304
-  _globals['_TOKENIZERFILES']._serialized_start=307
-  _globals['_TOKENIZERFILES']._serialized_end=497
-  _globals['_TOKENIZERFILES_SPECIALTOKENSENTRY']._serialized_start=445
-  _globals['_TOKENIZERFILES_SPECIALTOKENSENTRY']._serialized_end=497
-  _globals['_SAMPLING']._serialized_start=500
-  _globals['_SAMPLING']._serialized_end=635
-  _globals['_SUBMIT']._serialized_start=638
-  _globals['_SUBMIT']._serialized_end=796
-  _globals['_FIRSTTOKEN']._serialized_start=798
-  _globals['_FIRSTTOKEN']._serialized_end=837
-  _globals['_COMMANDS']._serialized_start=839
-  _globals['_COMMANDS']._serialized_end=953
-  _globals['_EVENT']._serialized_start=956
-  _globals['_EVENT']._serialized_end=1124
-  _globals['_EVENT_KIND']._serialized_start=1055
-  _globals['_EVENT_KIND']._serialized_end=1124
-  _globals['_LOAD']._serialized_start=1126
-  _globals['_LOAD']._serialized_end=1236
-  _globals['_REPORT']._serialized_start=1239
-  _globals['_REPORT']._serialized_end=1422
-  _globals['_KVHEADER']._serialized_start=1425
-  _globals['_KVHEADER']._serialized_end=1583
-  _globals['_WORKER']._serialized_start=1586
-  _globals['_WORKER']._serialized_end=1725
+  _globals['_DESCRIPTION']._serialized_end=332
+  _globals['_TOKENIZERFILES']._serialized_start=335
+  _globals['_TOKENIZERFILES']._serialized_end=525
+  _globals['_TOKENIZERFILES_SPECIALTOKENSENTRY']._serialized_start=473
+  _globals['_TOKENIZERFILES_SPECIALTOKENSENTRY']._serialized_end=525
+  _globals['_SAMPLING']._serialized_start=528
+  _globals['_SAMPLING']._serialized_end=663
+  _globals['_SUBMIT']._serialized_start=666
+  _globals['_SUBMIT']._serialized_end=824
+  _globals['_FIRSTTOKEN']._serialized_start=826
+  _globals['_FIRSTTOKEN']._serialized_end=865
+  _globals['_COMMANDS']._serialized_start=867
+  _globals['_COMMANDS']._serialized_end=981
+  _globals['_EVENT']._serialized_start=984
+  _globals['_EVENT']._serialized_end=1152
+  _globals['_EVENT_KIND']._serialized_start=1083
+  _globals['_EVENT_KIND']._serialized_end=1152
+  _globals['_LOAD']._serialized_start=1154
+  _globals['_LOAD']._serialized_end=1264
+  _globals['_REPORT']._serialized_start=1267
+  _globals['_REPORT']._serialized_end=1450
+  _globals['_KVHEADER']._serialized_start=1453
+  _globals['_KVHEADER']._serialized_end=1611
+  _globals['_WORKER']._serialized_start=1614
+  _globals['_WORKER']._serialized_end=1753
 # @@protoc_insertion_point(module_scope)

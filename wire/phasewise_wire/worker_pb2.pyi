@@ -14,7 +14,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, with_tokenizer: _Optional[bool] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("service", "revision", "role", "block_tokens", "max_model_len", "vocab_size", "eos_tokens", "simulated", "tokenizer")
+    __slots__ = ("service", "revision", "role", "block_tokens", "max_model_len", "vocab_size", "eos_tokens", "simulated", "tokenizer", "default_max_tokens")
     SERVICE_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class Description(_message.Message):
     EOS_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SIMULATED_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     service: str
     revision: str
     role: str
@@ -33,7 +34,8 @@ class Description(_message.Message):
     eos_tokens: _containers.RepeatedScalarFieldContainer[int]
     simulated: str
     tokenizer: TokenizerFiles
-    def __init__(self, service: _Optional[str] = ..., revision: _Optional[str] = ..., role: _Optional[str] = ..., block_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., simulated: _Optional[str] = ..., tokenizer: _Optional[_Union[TokenizerFiles, _Mapping]] = ...) -> None: ...
+    default_max_tokens: int
+    def __init__(self, service: _Optional[str] = ..., revision: _Optional[str] = ..., role: _Optional[str] = ..., block_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., simulated: _Optional[str] = ..., tokenizer: _Optional[_Union[TokenizerFiles, _Mapping]] = ..., default_max_tokens: _Optional[int] = ...) -> None: ...
 
 class TokenizerFiles(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens")

@@ -49,6 +49,7 @@ class SimulatedRunner:
             eos_tokens=frozenset(),
             tokenizer=vocabulary.tokenizer_files(),
             simulated=f"{options.profile}; kv-transfer={transfer}",
+            default_max_tokens=256,  # it has no end token, and would otherwise fill the context
         )
         self._digests = [0] * self.total_blocks
         self._gpu, self._link = Timeline(), Timeline()
