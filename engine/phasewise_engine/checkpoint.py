@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from phasewise_wire.roles import StartupError
 from phasewise_wire.worker_pb2 import TokenizerFiles
 
@@ -50,9 +52,12 @@ def tokenizer_files(folder: Path) -> TokenizerFiles:
         for name, token in config.items()
         if name.endswith("_token") and isinstance(token, str | dict)
     }
-    return TokenizerFiles(
-        tokenizer_json=read_text(folder / "tokenizer.json"), chat_template=template, special_tokens=special
-    )
+    tokenizer = read_text(folder / "tokenizer.json")
+    try:  # or the routers would find out, and only their logs would say so
+        Tokenizer.from_str(tokenizer)
+    except Exception as error:
+        raise StartupError(f"cannot load {folder / 'tokenizer.json'}: {error}") from None
+    return TokenizerFiles(tokenizer_json=tokenizer, chat_template=template, special_tokens=special)
 
 
 def weight_files(folder: Path) -> list[Path]:

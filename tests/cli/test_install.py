@@ -38,7 +38,7 @@ def test_an_install_without_torch_serves_simulated_pools(place, kind, monkeypatc
         run(sys.executable, "-m", "build", "--outdir=dist", "source", cwd=place)
         (requirement,) = (place / "dist").glob("*.whl")
     run("env/bin/pip", "uninstall", "--yes", "phasewise", cwd=place)
-    run("env/bin/pip", "install", f"--constraint={ROOT / 'constraints.txt'}", requirement, cwd=place)
+    run("env/bin/pip", "install", requirement, cwd=place)  # with no pins, as users do
     monkeypatch.chdir(place)
     phasewise = str(place / "env/bin/phasewise")
 

@@ -119,6 +119,12 @@ async def test_a_missing_file_is_named(tiny_model, tmp_path, name):
         await load(tmp_path / "m")
 
 
+async def test_a_damaged_tokenizer_is_named(tiny_model, tmp_path):
+    (shutil.copytree(tiny_model, tmp_path / "m") / "tokenizer.json").write_text("version https://git-lfs")
+    with pytest.raises(StartupError, match=r"cannot load .*tokenizer\.json"):
+        await load(tmp_path / "m")
+
+
 async def test_damaged_and_quantized_weights_are_named(tiny_model, tmp_path):
     path = shutil.copytree(tiny_model, tmp_path / "m") / "model.safetensors"
     save_file({name: t.to(torch.int8) for name, t in load_file(tiny_model / path.name).items()}, path)
