@@ -32,9 +32,9 @@ class WorkerMeters:
             counts.labels(state).set_function(partial(_count, requests, state))
 
     def step(self, chunks: list[Chunk], seconds: float) -> None:
-        tokens = sum(chunk.end - chunk.start for chunk in chunks)
+        tokens = sum(chunk.size for chunk in chunks)
         prompt_tokens = sum(chunk.prompt_tokens for chunk in chunks)
-        phase = Role.PREFILL if prompt_tokens or tokens > len(chunks) else Role.DECODE
+        phase = Role.PREFILL if any(chunk.is_prefill for chunk in chunks) else Role.DECODE
         self._steps.labels(phase).inc()
         self._seconds.labels(phase).inc(seconds)
         self._tokens.labels(phase).inc(tokens)

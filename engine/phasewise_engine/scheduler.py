@@ -56,6 +56,15 @@ class Chunk:
     def prompt_tokens(self) -> int:
         return max(0, min(self.end, self.request.prompt_len) - self.start)
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def is_prefill(self) -> bool:
+        """Part of a prompt, or of an answer that is being computed again."""
+        return self.prompt_tokens > 0 or self.size > 1
+
 
 @dataclass
 class Plan:
@@ -117,7 +126,7 @@ class Scheduler:
                 samples = count == request.remaining and not request.awaits_first_token
                 chunks.append(Chunk(request, request.computed, request.computed + count, samples))
         self._in_step = {chunk.request for chunk in chunks}
-        self.tokens_in_step = sum(chunk.end - chunk.start for chunk in chunks)
+        self.tokens_in_step = sum(chunk.size for chunk in chunks)
         return Plan(chunks, admitted, preempted)
 
     def complete(self, chunks: list[Chunk], tokens: list[int]) -> list[Request]:

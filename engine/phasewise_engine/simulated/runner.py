@@ -57,7 +57,7 @@ class SimulatedRunner:
     async def step(self, chunks: list[Chunk]) -> list[int]:
         spans, contexts = [], []
         for chunk in chunks:
-            if chunk.prompt_tokens or chunk.end - chunk.start > 1:
+            if chunk.is_prefill:
                 spans.append((chunk.start, chunk.end))
             else:
                 contexts.append(chunk.end)

@@ -46,11 +46,11 @@ class PagedAttention:
         )
         self._spans, singles, row = [], [], 0
         for chunk in chunks:
-            if chunk.end - chunk.start == 1:
+            if chunk.size == 1:
                 singles.append((row, chunk))
             else:
                 self._spans.append(self._span(row, chunk))
-            row += chunk.end - chunk.start
+            row += chunk.size
         self._groups = [self._group(members) for members in _by_length(singles)]
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class PagedAttention:
         return out.flatten(1)
 
     def _span(self, row: int, chunk: Chunk) -> _Span:
-        rows = slice(row, row + chunk.end - chunk.start)
+        rows = slice(row, row + chunk.size)
         if chunk.start == 0 and chunk.end <= (self._window or chunk.end):
             return _Span(rows, None, None)
         # is_causal aligns its mask to the upper left, which is wrong once there is earlier context.

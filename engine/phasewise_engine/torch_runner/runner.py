@@ -68,7 +68,7 @@ class TorchRunner:
         """Run the forward pass. The result has a row for each chunk that samples, if any does."""
         attention = PagedAttention(chunks, self._cache, self._window)
         hidden = self._model.hidden_states([token for chunk in chunks for token in chunk.tokens], attention)
-        ends = accumulate(chunk.end - chunk.start for chunk in chunks)
+        ends = accumulate(chunk.size for chunk in chunks)
         rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.samples]
         return self._model.logits(hidden[rows]) if rows else None
 
