@@ -1,19 +1,30 @@
 """Reads a text file as people save it."""
 
 import codecs
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from phasewise_cli.errors import InputError
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with its byte order mark, with any kind of line end."""
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """UTF-8, or UTF-16 with its byte order mark, with any kind of line end. Other bytes read as U+FFFD."""
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        with path.open("rb") as file:
+            wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            yield io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors="replace")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8") from None
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        text = file.read()
+    if "\ufffd" in text:
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8")
+    return text

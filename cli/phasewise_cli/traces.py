@@ -1,21 +1,22 @@
-"""Reads a trace of requests from CSV: a time, prompt tokens and output tokens on each row."""
+"""Reads a trace of requests: a time, prompt tokens and output tokens for each."""
 
 import csv
 import re
-from collections.abc import Iterator
-from datetime import UTC, datetime
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from phasewise_cli.errors import InputError
-from phasewise_cli.text_file import read_text
+import numpy as np
 
-_COLUMNS = {
-    "time": {"time", "timestamp", "seconds", "arrival"},
-    "input": {"input", "inputtokens", "inputlength", "prompttokens", "contexttokens"},
-    "output": {"output", "outputtokens", "outputlength", "completiontokens", "generatedtokens"},
-}
-_HEADER_WITHIN_LINES = 20
+from phasewise_cli.errors import InputError
+from phasewise_cli.text_file import open_text
+from phasewise_cli.trace_rows import NoHeaderError, Row, csv_rows, json_rows
+
+HASH_BLOCK_TOKENS = 512  # that one of Mooncake's ids stands for
+_LONGEST_S = 366 * 24 * 3600
 
 
 class Arrival(NamedTuple):
@@ -24,73 +25,69 @@ class Arrival(NamedTuple):
     output_tokens: int
 
 
+@dataclass
+class Trace:
+    """In columns, since there may be millions of requests."""
+
+    at: "array[float]" = field(default_factory=lambda: array("d"))
+    input_tokens: "array[int]" = field(default_factory=lambda: array("I"))
+    output_tokens: "array[int]" = field(default_factory=lambda: array("I"))
+    first_block: "array[int]" = field(default_factory=lambda: array("Q"))  # each one's part of `blocks`
+    block_count: "array[int]" = field(default_factory=lambda: array("I"))
+    blocks: "array[int]" = field(default_factory=lambda: array("I"))
+
+    def __len__(self) -> int:
+        return len(self.at)
+
+    def hashes(self) -> Iterator[Sequence[int]]:
+        """The ids of each prompt's blocks, where the trace has them."""
+        if not self.blocks:
+            return repeat((), len(self))
+        return (self.blocks[at : at + n] for at, n in zip(self.first_block, self.block_count, strict=True))
+
+
 def read_trace(path: Path) -> list[Arrival]:
     """The requests, in order of time."""
-    rows = sorted(_rows(path, read_text(path).split("\n")), key=lambda row: row.at)
-    if not rows:
-        raise InputError(f"{path} has no requests below its header")
-    return [row._replace(at=row.at - rows[0].at) for row in rows]
+    trace = load_trace(path)
+    return list(map(Arrival, trace.at, trace.input_tokens, trace.output_tokens))
 
 
-def _rows(path: Path, lines: list[str]) -> Iterator[Arrival]:
-    header_line, delimiter, header = _find_header(path, lines)
-    columns = _columns(header) or []
-    reader = csv.reader(lines[header_line:], delimiter=delimiter, skipinitialspace=True)
-    dated = None
+def load_trace(path: Path) -> Trace:
+    """The requests, in order of time, from 0."""
+    trace, dated, number = Trace(), None, 0
+
+    def numbered(lines: Iterator[str]) -> Iterator[str]:
+        nonlocal number
+        for number, line in enumerate(lines, 1):  # noqa: B007
+            yield line
+
     try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if not any(cells) or re.match(r"#(\s|$)", cells[0]) or _columns(cells):
-                continue
-            if len(cells) <= max(columns) or any(cells[len(header) :]):
-                raise ValueError(f"has {len(cells)} values, but the header has {len(header)}")
-            time, tokens_in, tokens_out = (cells[column] for column in columns)
-            at, is_date = _time(time)
-            if dated not in (None, is_date):
-                raise ValueError(f"the time {time!r} is not of the same kind as those above it")
-            dated = is_date
-            yield Arrival(at, _count(tokens_in), _count(tokens_out))
+        with open_text(path) as file:
+            head = list(islice(file, 20))
+            is_json = any(re.match(r"\s*(\[\s*)?\{", line) for line in head)
+            rows: Iterator[Row] = (json_rows if is_json else csv_rows)(numbered(chain(head, file)))
+            for at, is_date, tokens_in, tokens_out, blocks in rows:
+                if dated not in (None, is_date):
+                    raise ValueError("the time is not of the same kind as those above it")
+                if trace.at and abs(at - trace.at[0]) > _LONGEST_S:
+                    raise ValueError("the time is more than a year from the first row's")
+                dated = is_date
+                trace.at.append(at)
+                trace.input_tokens.append(tokens_in)
+                trace.output_tokens.append(tokens_out)
+                trace.first_block.append(len(trace.blocks))
+                trace.block_count.append(len(blocks))
+                trace.blocks.extend(blocks)
     except (ValueError, csv.Error) as error:
-        raise InputError(f"{path}, line {header_line + reader.line_num}: {error}") from None
-
-
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(lines[:_HEADER_WITHIN_LINES], 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            if _columns(cells):
-                return number, delimiter, cells
-    raise InputError(f"{path} needs a header: time,input,output or TIMESTAMP,ContextTokens,GeneratedTokens")
-
-
-def _columns(cells: list[str]) -> list[int] | None:
-    names = [re.sub(r"[\s_-]", "", cell).lower() for cell in cells]
-    found = [[index for index, name in enumerate(names) if name in known] for known in _COLUMNS.values()]
-    return [indexes[0] for indexes in found] if all(len(indexes) == 1 for indexes in found) else None
-
-
-def _time(text: str) -> tuple[float, bool]:
-    """Seconds, and whether they were given as a date."""
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise ValueError(f"the time {text!r} is ambiguous: use a decimal point, and no thousands separator")
-    if re.fullmatch(r"\d+([.,]\d*)?([eE][-+]?\d\d?)?", text):
-        seconds = float(text.replace(",", "."))
-        if seconds > 1e11:
-            raise ValueError(f"the time {text!r} is too large to be in seconds")
-        return seconds, False
-    try:
-        moment = datetime.fromisoformat(re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text))
-    except ValueError:
-        raise ValueError(
-            f"the time {text!r} must be seconds, or a date such as 2024-05-10 18:15:46.680"
-        ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), True
-
-
-def _count(text: str) -> int:
-    if re.fullmatch(r"[1-9](\.\d+)?[eE]\+?0?[0-7]", text) and float(text).is_integer():
-        return int(float(text))
-    match = re.fullmatch(r"(\d{1,8}|\d{1,3}(?:[,'\s]\d{3}){1,2})(?:[.,]00?)?", text)
-    if not match or not (count := int(re.sub(r"\D", "", match[1]))):
-        raise ValueError(f"the token count {text!r} must be a whole number above zero, such as 1234")
-    return count
+        raise InputError(f"{path}, line {number}: {error}") from None
+    except NoHeaderError:
+        message = f"{path} needs a header: time,input,output or TIMESTAMP,ContextTokens,GeneratedTokens"
+        raise InputError(message) from None
+    if not trace:
+        raise InputError(f"{path} has no requests below its header")
+    order = np.argsort(trace.at, kind="stable")
+    for column in (trace.at, trace.input_tokens, trace.output_tokens, trace.first_block, trace.block_count):
+        view = np.frombuffer(column, column.typecode)
+        view[:] = view[order]
+    np.frombuffer(trace.at)[:] -= trace.at[0]
+    return trace

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import time
 
+from phasewise_decode.lending import Lending
 from phasewise_decode.puller import KvPuller, TransferError
 from phasewise_engine.options import EngineOptions
 from phasewise_engine.runner import Runner
@@ -23,6 +25,7 @@ class DecodeWorker(Worker):
     ) -> None:
         super().__init__(identity, options, runner, exporter)
         self._puller = KvPuller()
+        self._lending = Lending()
         self._transfers: dict[int, asyncio.Task[None]] = {}
 
     def load(self) -> Load:
@@ -32,11 +35,24 @@ class DecodeWorker(Worker):
         return Load(
             room_tokens=0 if full else scheduler.pool.available * scheduler.block_tokens - waiting,
             context_tokens=waiting + sum(len(request.tokens) for request in scheduler.active),
+            pending_tokens=sum(
+                request.prompt_len - request.computed
+                for request in self.requests.values()
+                if request.computed < request.prompt_len and not request.kv_source
+            ),
+            behind=self._lending.is_behind(time.monotonic()),
         )
+
+    def paced_tokens(self) -> int | None:
+        return self._lending.chunk_tokens(self.pace, time.monotonic())
 
     def on_accepted(self, request: Request, submit: Submit) -> None:
         request.kv_source = submit.kv_source
         request.awaits_first_token = submit.awaits_first_token
+        self._lending.accepted(request, submit, time.monotonic())
+
+    def on_first_token(self, request: Request) -> None:
+        self._lending.gained_token(request, time.monotonic())
 
     def on_admitted(self, request: Request) -> None:
         if request.state is State.LOADING:
@@ -46,12 +62,14 @@ class DecodeWorker(Worker):
         """Nobody waits for this worker's KV."""
 
     def on_token(self, request: Request) -> None:
+        self._lending.gained_token(request, time.monotonic())
         if finish_reason(
             request.tokens[-1], request.generated, request.sampling, self.runner.card.eos_tokens
         ):
             self.remove(request)
 
     def on_removed(self, request: Request) -> None:
+        self._lending.removed(request)
         # Blocks are written on the event loop, so none is written after this.
         if transfer := self._transfers.pop(request.id, None):
             transfer.cancel()

@@ -25,6 +25,7 @@ class Request:
     sampling: Sampling
     kv_source: str = ""
     awaits_first_token: bool = False  # another worker samples it
+    paced: bool = False  # its prompt is computed only in time that answers can spare
     state: State = State.WAITING
     computed: int = 0  # how many tokens have their KV in `blocks`
     blocks: list[int] = field(default_factory=list)
@@ -110,18 +111,19 @@ class Scheduler:
         request.state, request.kv_source = State.RUNNING, ""
         self._advance(request, tokens)
 
-    def plan(self) -> Plan:
+    def plan(self, paced_tokens: int | None = None) -> Plan:
         preempted = self._grow()
         admitted = self._admit()
         chunks = []
         budget = self.max_batch_tokens
+        paced = budget if paced_tokens is None else paced_tokens
         for request in self.active:
             if request.state is not State.RUNNING:
                 continue
             count = request.remaining
             if count > 1 or request.computed < request.prompt_len:
-                count = min(count, budget)
-                budget -= count
+                count = min(count, budget, paced if request.paced else budget)
+                budget, paced = budget - count, max(0, paced - count)
             if count:
                 samples = count == request.remaining and not request.awaits_first_token
                 chunks.append(Chunk(request, request.computed, request.computed + count, samples))
@@ -158,7 +160,9 @@ class Scheduler:
 
     def _admit(self) -> list[Request]:
         admitted = []
-        budget = self.max_batch_tokens - sum(r.remaining for r in self.active if r.state is State.RUNNING)
+        # Paced prompts are slow on purpose, and must not keep answers out meanwhile.
+        running = (r for r in self.active if r.state is State.RUNNING and not r.paced)
+        budget = self.max_batch_tokens - sum(request.remaining for request in running)
         # Arrival order is kept, so that a long prompt is never starved.
         while self.waiting and len(self.active) < self.max_batch_size:
             request = self.waiting[0]
@@ -170,7 +174,7 @@ class Scheduler:
                 request.state = State.LOADING
             else:
                 request.state = State.RUNNING
-                budget -= request.remaining
+                budget -= 0 if request.paced else request.remaining
         return admitted
 
     def _allocate(self, request: Request) -> bool:

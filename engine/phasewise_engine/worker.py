@@ -15,6 +15,7 @@ from phasewise_engine.runner import Runner
 from phasewise_engine.scheduler import Chunk, Request, Scheduler
 from phasewise_engine.session import Session
 from phasewise_wire.exporter import Exporter
+from phasewise_wire.pace import Pace
 from phasewise_wire.roles import Identity
 from phasewise_wire.worker_pb2 import (
     Commands,
@@ -49,6 +50,7 @@ class Worker(ABC):
         )
         self.requests: dict[int, Request] = {}
         self.meters = WorkerMeters(exporter, self.scheduler, self.requests.values())
+        self.pace = Pace()
         self.draining = False
         self._sessions: set[Session] = set()
         self._session_of: dict[int, Session] = {}
@@ -76,6 +78,13 @@ class Worker(ABC):
     @abstractmethod
     def on_removed(self, request: Request) -> None: ...
 
+    def on_first_token(self, request: Request) -> None:  # noqa: B027
+        """Another worker has sampled the request's first token."""
+
+    def paced_tokens(self) -> int | None:
+        """How many tokens of paced prompts the next step may have. None: no limit."""
+        return None
+
     @property
     def healthy(self) -> bool:
         return self._step_began is None or time.monotonic() - self._step_began < FROZEN_AFTER_S
@@ -83,7 +92,7 @@ class Worker(ABC):
     async def run(self) -> None:
         while True:
             self._work.clear()
-            plan = self.scheduler.plan()
+            plan = self.scheduler.plan(self.paced_tokens())
             self.meters.preemptions.inc(plan.preempted)
             for request in plan.admitted:
                 cached = min(request.computed, request.prompt_len)
@@ -157,7 +166,10 @@ class Worker(ABC):
             self._session_of[request.id].add_token(request.id, request.tokens[-1])
             self.on_token(request)
         self.on_computed(chunks)
-        self.meters.step(chunks, time.monotonic() - self._step_began)
+        seconds = time.monotonic() - self._step_began
+        self.meters.step(chunks, seconds)
+        prompts = [chunk.size for chunk in chunks if chunk.is_prefill]
+        self.pace.record(sum(prompts), len(prompts) < len(chunks), seconds)
         self._step_began = None
 
     def _report_to_all(self) -> None:
@@ -174,6 +186,7 @@ class Worker(ABC):
             report = await session.next_report()
             report.load.CopyFrom(self.load())
             report.load.draining = self.draining
+            report.load.prompt_token_s, report.load.step_s = self.pace.prompt_token_s, self.pace.step_s
             await context.write(report)
 
     def _obey(self, session: Session, commands: Commands) -> None:
@@ -184,6 +197,7 @@ class Worker(ABC):
             if (request := self.requests.get(first.id)) and request.awaits_first_token:
                 request.tokens.append(first.token)
                 request.awaits_first_token = False
+                self.on_first_token(request)
         for request_id in commands.cancels:
             if request := self.requests.get(request_id):
                 self.remove(request)

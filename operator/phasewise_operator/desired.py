@@ -12,7 +12,7 @@ from phasewise_operator.manifests.metadata import FETCH, REVISION, ROLE, Manifes
 from phasewise_operator.manifests.pods import Images, worker_template
 from phasewise_operator.revision import StoredRevision, model_revision, needs_commit, revision_id
 from phasewise_operator.spec import InferenceService
-from phasewise_operator.status import Problem, Progress
+from phasewise_operator.status import Problem, Progress, is_serving
 from phasewise_wire.roles import POOLS, Role
 
 Live = Mapping[str, list[Manifest]]  # by kind
@@ -27,6 +27,18 @@ class Desired:
 
 def ready_pods(live: Live, role: Role) -> list[Manifest]:
     return [pod for pod in live["Pod"] if label(pod, ROLE) == role and is_ready(pod)]
+
+
+def replicas(live: Live, role: Role) -> list[int]:
+    """What each of the pool's Deployments asks for."""
+    return [each["spec"]["replicas"] for each in live["Deployment"] if label(each, ROLE) == role]
+
+
+def occupied(live: Live, role: Role) -> int:
+    """The replicas that hold a GPU, or that may get one at any moment."""
+    pods = [pod for pod in live["Pod"] if label(pod, ROLE) == role and not has_ended(pod)]
+    leaving = sum(bool(pod["metadata"].get("deletionTimestamp")) for pod in pods)
+    return max(len(pods), sum(replicas(live, role)) + leaving)
 
 
 def desired_state(
@@ -59,7 +71,8 @@ def desired_state(
     progress = Progress(
         url=f"http://{service.name}.{service.metadata.namespace}.svc/v1",
         ready=counts,
-        serving=counts[Role.ROUTER] > 0 and any(map(rollout.is_whole, ready.values())),
+        serving=counts[Role.ROUTER] > 0
+        and is_serving(service.spec, ready.values(), split.current is not None),
         current_revision=split.current,
         target_revision=target,
         model_commit=revisions[target].model_commit if target in revisions else None,

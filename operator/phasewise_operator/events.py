@@ -6,7 +6,7 @@ from phasewise_operator.status import Condition, Status
 from phasewise_wire.roles import POOLS
 
 _HEALTHY = {"Ready": "True", "SLOMet": "True", "MetricsAvailable": "True", "ScalingLimited": "False"}
-_ROUTINE_REASONS = {"Starting", "Scaling", "RollingOut", "Complete"}
+_ROUTINE_REASONS = {"Starting", "Scaling", "RollingOut", "Complete", "Held", "NotHeld"}
 
 
 @dataclass(frozen=True)
@@ -41,4 +41,5 @@ def _is_bad(condition: Condition) -> bool:
 
 def _is_news(condition: Condition, previous: Condition | None) -> bool:
     recovered = previous is not None and _is_bad(previous) and condition.status != "Unknown"
-    return _is_bad(condition) or recovered or condition.reason == "RollingOut"
+    released = previous is not None and previous.reason == "Held"
+    return _is_bad(condition) or recovered or released or condition.reason in ("RollingOut", "Held")

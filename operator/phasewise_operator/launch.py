@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from phasewise_operator.schema import bytes_per_second, seconds
 from phasewise_operator.spec import InferenceService, Simulation
-from phasewise_wire.roles import Role
+from phasewise_wire.roles import POOLS, Role
 from phasewise_wire.settings import RouterSettings
 
 
@@ -44,4 +44,5 @@ def router_settings(service: InferenceService, workers: Iterable[str]) -> Router
         ttft_target_s=slo.ttft.seconds,
         itl_target_s=slo.itl.seconds,
         ttft_max_prompt_tokens=slo.ttft.max_prompt_tokens,
+        idle_pools=tuple(role for role in POOLS if not service.spec.pool(role).min_replicas),
     )

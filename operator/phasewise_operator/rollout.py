@@ -19,13 +19,14 @@ def split(sizes: Counts, current: str | None, target: str, ready: Mapping[str, C
     new, old = ready.get(target, {}), ready.get(current or "", {})
     if current == target:
         return Split(current, {target: sizes})
-    if not is_whole(new):
+    if not _is_whole(new, sizes):
         return Split(current, {target: sizes} | ({current: sizes} if current else {}))
-    if current is None or not is_whole(old) or all(new[role] >= sizes[role] for role in POOLS):
+    if current is None or not _is_whole(old, sizes) or all(new.get(role, 0) >= sizes[role] for role in POOLS):
         return Split(target, {target: sizes})
     # One of each stays to the end, since the old workers of one pool need those of the other.
-    return Split(current, {target: sizes, current: {role: max(1, sizes[role] - new[role]) for role in POOLS}})
+    left = {role: max(min(1, sizes[role]), sizes[role] - new.get(role, 0)) for role in POOLS}
+    return Split(current, {target: sizes, current: left})
 
 
-def is_whole(ready: Counts) -> bool:
-    return all(ready.get(role) for role in POOLS)
+def _is_whole(ready: Counts, sizes: Counts) -> bool:
+    return all(ready.get(role) or not sizes[role] for role in POOLS)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -15,6 +16,7 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _BANDWIDTH = r"^([0-9]+(?:[.][0-9]+)?)(?:([kKMGT])(i?))?(B/s|bps)?$"
 
 
+@lru_cache(maxsize=1024)
 def seconds(duration: str) -> float:
     if not re.fullmatch(_DURATION, duration):
         raise ValueError(f"{duration!r} is not a duration such as 800ms, 1.5s or 5m")

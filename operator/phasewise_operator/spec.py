@@ -4,6 +4,7 @@ A field that is part of the revision has no default here, so that a later releas
 "unset" means without rolling anyone's pods. Its description says what unset means today.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -18,7 +19,7 @@ from phasewise_operator.schema import (
     text_matching,
 )
 from phasewise_wire.metrics import Slo
-from phasewise_wire.roles import Role
+from phasewise_wire.roles import POOLS, Role
 
 GROUP = "serving.phasewise.dev"
 VERSION = "v1alpha1"
@@ -30,6 +31,7 @@ PLURAL = "inferenceservices"
 NAME_PATTERN = r"^[a-z]([-a-z0-9]{0,53}[a-z0-9])?$"
 NAME_MESSAGE = "must be at most 55 small letters, digits and hyphens, from a letter to a letter or digit"
 
+_ROUNDING = 1e-6  # three replicas at 0.1 fit a budget of 0.3
 _OBJECT_NAME = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?"
 ObjectName = Annotated[
     str, *text_matching("must be the name of a Kubernetes object", f"^{_OBJECT_NAME}$", max_length=253)
@@ -43,6 +45,7 @@ ModelUri = Annotated[
     ),
 ]
 Text = Annotated[str, Field(min_length=1, max_length=1024)]
+Money = Annotated[float, Field(ge=0, le=1e9)]
 Tokens = Annotated[int, Field(ge=16, le=2**31 - 1)]
 
 
@@ -154,10 +157,14 @@ class PodTemplate(Schema):
 
 
 class Pool(Schema):
-    min_replicas: int = Field(default=1, ge=1, le=10_000)
-    """The smallest size."""
+    min_replicas: int = Field(default=1, ge=0, le=10_000)
+    """The smallest size. At 0, an idle pool goes away, and the next request waits for a cold start."""
     max_replicas: int = Field(default=4, ge=1, le=10_000)
     """The largest size."""
+    spare_replicas: int = Field(default=0, ge=0, le=10_000)
+    """Kept above the need, against lost nodes. An idle pool keeps none."""
+    cost_per_hour: Money | None = None
+    """What one replica costs, in any currency. Unset: no cost is worked out."""
     gpus: int | None = Field(default=None, ge=0, le=64)
     """GPUs for each replica. 0 runs on the CPU. The torch engine uses at most 1. Unset: 1."""
     gpu_resource: Text | None = None
@@ -192,8 +199,42 @@ class Router(Schema):
 
 
 class Scaling(Schema):
+    mode: Literal["Auto", "Recommend"] = "Auto"
+    """`Recommend` only advises, in status and as a metric. Each pool keeps its size, within its bounds."""
     scale_down_delay: Duration | None = None
     """How long demand must stay low before a pool shrinks. Unset: learned from the cold start."""
+
+    @property
+    def only_recommends(self) -> bool:
+        return self.mode == "Recommend"
+
+
+class Budget(Schema):
+    max_gpus: int | None = Field(default=None, ge=1, le=10_000_000, alias="maxGPUs")
+    """The most GPUs that both pools may hold together. Unset: no limit."""
+    max_cost_per_hour: Money | None = None
+    """The most that both pools may cost together. Each needs its `costPerHour`. Unset: no limit."""
+
+
+def _covers_minimums(limit: str, each: str, number: str) -> Rule:
+    """`each` is what one replica of the pool `self.POOL` takes, in CEL."""
+    prefill, decode = (each.replace("POOL", role) for role in POOLS)
+    least = (
+        f"{number}(self.prefill.minReplicas) * {prefill}"
+        f" + {number}(self.decode.minReplicas > 0 ? self.decode.minReplicas : 1) * {decode}"
+    )
+    slack = f" + {_ROUNDING:f}" if number == "double" else ""
+
+    def holds(spec: "Spec") -> bool:
+        sizes = {Role.PREFILL: spec.prefill.min_replicas, Role.DECODE: max(spec.decode.min_replicas, 1)}
+        return spec.over_budget(sizes) != f"budget.{limit}"
+
+    return Rule(
+        f"budget.{limit}",
+        "must cover both pools' minReplicas, and at least one decode worker",
+        f"!has(self.budget) || !has(self.budget.{limit}) || {least} <= self.budget.{limit}{slack}",
+        holds,
+    )
 
 
 def _one_gpu_for_torch(pool: str) -> Rule:
@@ -222,7 +263,47 @@ class Spec(Schema):
     scaling: Scaling = Scaling()
     """Overrides for the scaler, which needs none."""
 
-    rules = (_one_gpu_for_torch("prefill"), _one_gpu_for_torch("decode"))
+    budget: Budget = Budget()
+    """Ceilings on both pools together. When they bind, each replica goes where it saves most requests."""
+
+    rules = (
+        _one_gpu_for_torch("prefill"),
+        _one_gpu_for_torch("decode"),
+        Rule(
+            "budget.maxCostPerHour",
+            "needs prefill.costPerHour and decode.costPerHour",
+            "!has(self.budget) || !has(self.budget.maxCostPerHour)"
+            " || (has(self.prefill.costPerHour) && has(self.decode.costPerHour))",
+            lambda spec: spec.budget.max_cost_per_hour is None or spec.is_priced,
+        ),
+        _covers_minimums("maxGPUs", "(has(self.POOL.gpus) ? self.POOL.gpus : 1)", "int"),
+        _covers_minimums(
+            "maxCostPerHour", "(has(self.POOL.costPerHour) ? self.POOL.costPerHour : 0.0)", "double"
+        ),
+    )
+
+    @property
+    def is_priced(self) -> bool:
+        return all(self.pool(role).cost_per_hour is not None for role in POOLS)
+
+    @property
+    def first_sizes(self) -> dict[Role, int]:
+        """A new service starts a worker of each pool if it may, which shows that they work."""
+        sizes = {role: max(self.pool(role).min_replicas, 1) for role in POOLS}
+        return sizes | {Role.PREFILL: self.prefill.min_replicas} if self.over_budget(sizes) else sizes
+
+    def gpus(self, replicas: Mapping[Role, float]) -> float:
+        return sum(replicas[role] * self.pool(role).gpu_count for role in POOLS)
+
+    def cost(self, replicas: Mapping[Role, float]) -> float:
+        return sum(replicas[role] * (self.pool(role).cost_per_hour or 0) for role in POOLS)
+
+    def over_budget(self, sizes: Mapping[Role, int]) -> str | None:
+        """The field that pools of these sizes would exceed."""
+        gpus, cost = self.budget.max_gpus, self.budget.max_cost_per_hour
+        if gpus is not None and self.gpus(sizes) > gpus:
+            return "budget.maxGPUs"
+        return "budget.maxCostPerHour" if cost is not None and self.cost(sizes) > cost + _ROUNDING else None
 
     def pool(self, role: Role) -> Pool:
         return self.prefill if role is Role.PREFILL else self.decode
@@ -235,6 +316,7 @@ class Metadata(Schema):
     namespace: str = "default"
     uid: str = ""
     generation: int = 1
+    annotations: dict[str, Any] | None = None
 
 
 class InferenceService(Schema):

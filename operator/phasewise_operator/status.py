@@ -1,15 +1,15 @@
 """The resource's status, which the operator and local mode build alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from phasewise_operator.overrides import timestamp
 from phasewise_operator.scaler.decision import Decision, Finding
 from phasewise_operator.schema import Schema
-from phasewise_operator.spec import InferenceService
+from phasewise_operator.spec import InferenceService, Spec
 from phasewise_wire.roles import POOLS, Role
 
 
@@ -19,7 +19,7 @@ class _Reported(Schema):
 
 class Condition(_Reported):
     type: str
-    """Ready, Progressing, SLOMet, MetricsAvailable or ScalingLimited."""
+    """Ready, Progressing, SLOMet, MetricsAvailable, ScalingLimited or Held."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -37,6 +37,10 @@ class PoolStatus(_Reported):
     """The size that the scaler wants."""
     ready_replicas: int
     """The workers that take requests."""
+    recommended_replicas: int | None = None
+    """The size that it would choose with no hold, in the mode `Auto`."""
+    cold_start_seconds: int | None = None
+    """How long it expects a new worker to take."""
     reason: str
     """Why the pool has this size, in a word."""
     message: str
@@ -85,11 +89,19 @@ class Progress:
 
     url: str
     ready: Mapping[Role, int]
-    serving: bool  # a router and a whole pair of one revision are ready
+    serving: bool  # a request would be served, or held for a waking pool
     current_revision: str | None
     target_revision: str
     model_commit: str | None
     problems: Mapping[str, Problem]  # by the part that has one: a role, or something else
+
+
+def is_serving(spec: Spec, revisions: Iterable[Mapping[Role, int]], has_served: bool) -> bool:
+    """Whether these ready workers of each revision are enough. Once a service has worked, decode is."""
+    if has_served and not spec.decode.min_replicas:
+        return True
+    alone = has_served or not spec.first_sizes[Role.PREFILL]
+    return any(ready.get(Role.DECODE) and (alone or ready.get(Role.PREFILL)) for ready in revisions)
 
 
 def build_status(
@@ -101,6 +113,8 @@ def build_status(
         pools[role] = PoolStatus(
             desired_replicas=sized.replicas,
             ready_replicas=progress.ready[role],
+            recommended_replicas=sized.advice,
+            cold_start_seconds=round(sized.cold_start_s),
             reason=problem.reason if problem else sized.reason,
             message=f"{problem.message} {sized.message}" if problem else sized.message,
         )
@@ -111,6 +125,7 @@ def build_status(
         "SLOMet": decision.slo_met,
         "MetricsAvailable": decision.metrics_available,
         "ScalingLimited": decision.scaling_limited,
+        "Held": decision.held,
     }
     generation = service.metadata.generation
     return Status(
@@ -135,12 +150,11 @@ def stuck_status(previous: Status, problem: Problem, generation: int, now: float
     return previous.model_copy(update={"observed_generation": generation, "conditions": conditions})
 
 
-def timestamp(now: float) -> str:
-    return datetime.fromtimestamp(now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
 def _ready(progress: Progress, simulated: bool) -> Finding:
-    if progress.serving:
+    asleep = not progress.ready[Role.DECODE]
+    if progress.serving and asleep and Role.DECODE not in progress.problems:
+        return Finding(True, "Asleep", "No worker is ready. The router holds requests while one starts.")
+    if progress.serving and not asleep:
         return Finding(True, "Serving", "Serving simulated answers." if simulated else "Serving.")
     for problem in progress.problems.values():
         return Finding(False, problem.reason, problem.message)

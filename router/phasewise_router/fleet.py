@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import grpc
 
+from phasewise_router.dispatch import Dispatcher, QueuePolicy
 from phasewise_router.link import Link
 from phasewise_router.revision import Revision
 from phasewise_wire.roles import Role
@@ -25,24 +26,36 @@ _DESCRIBE_TIMEOUT_S = 10.0
 class Fleet:
     """Addresses come from DNS. Whether a worker is usable comes only from the worker itself."""
 
-    def __init__(self, service: str, settings: Callable[[], RouterSettings]) -> None:
+    def __init__(self, service: str, settings: Callable[[], RouterSettings], policy: QueuePolicy) -> None:
         self._service = service
-        self._settings = settings
+        self._settings, self._policy = settings, policy
         self._revisions: dict[str, Revision] = {}
         self._connections: dict[str, asyncio.Task[None]] = {}
         self._learning = asyncio.Lock()
+        self._joined = asyncio.Event()
+        self._has_been_whole = False
 
     @property
-    def ready(self) -> bool:
-        return any(revision.pairs for revision in self._revisions.values())
+    def wakes(self) -> bool:
+        """Whether a request that finds no worker will bring one."""
+        return Role.DECODE in self._settings().idle_pools
 
     def pick(self) -> Revision | None:
-        """A revision for a new request, in proportion to its whole pairs of workers."""
-        whole = [revision for revision in self._revisions.values() if revision.pairs]
-        return random.choices(whole, [revision.pairs for revision in whole])[0] if whole else None
+        """A revision for a new request, in proportion to its whole pairs, or else to its decode workers."""
+        revisions = list(self._revisions.values())
+        weights = [revision.pairs for revision in revisions]
+        # A service that is still starting waits for prefill, or its first requests would all go to decode.
+        if not any(weights) and (self._has_been_whole or Role.PREFILL in self._settings().idle_pools):
+            weights = [revision.staying(Role.DECODE) for revision in revisions]
+        return random.choices(revisions, weights)[0] if any(weights) else None
+
+    async def woken(self) -> Revision:
+        while not (revision := self.pick()):
+            await self._joined.wait()
+        return revision
 
     def queued(self, role: Role) -> int:
-        return sum(len(revision.queues[role]) for revision in self._revisions.values())
+        return sum(revision.dispatcher.queued(role) for revision in self._revisions.values())
 
     def workers(self, role: Role) -> int:
         return sum(len(revision.links[role]) for revision in self._revisions.values())
@@ -82,15 +95,18 @@ class Fleet:
                 full = await client.describe(
                     DescribeRequest(with_tokenizer=True), timeout=_DESCRIBE_TIMEOUT_S
                 )
-                revision = await asyncio.to_thread(Revision, full)
+                revision = await asyncio.to_thread(Revision, full, Dispatcher(self._policy, self._settings))
                 self._revisions[description.revision] = revision
             return self._revisions[description.revision]
 
     async def _use(self, link: Link, revision: Revision, client: WorkerClient) -> None:
         log.info("connected to the %s worker at %s", link.role, link.address)
         revision.add(link)
+        self._has_been_whole |= revision.pairs > 0
+        self._joined.set()
+        self._joined.clear()
         try:
-            await link.run(client, lambda: revision.dispatch(link.role))
+            await link.run(client, revision.dispatch)
         finally:
             log.info("disconnected from the %s worker at %s", link.role, link.address)
             revision.remove(link)

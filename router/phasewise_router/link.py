@@ -29,27 +29,44 @@ class Link:
         self.load = Load()
         self.cached: set[bytes] = set()
         self._listeners: dict[int, Listener] = {}
-        self._unseen: deque[int] = deque()  # the sizes of the submits that `load` does not include yet
+        self._unseen: deque[tuple[int, int]] = deque()  # submits not in `load`: tokens, and those to compute
         self._submits = 0
         self._outbox = Commands()
         self._due = asyncio.Event()
 
     @property
     def has_room(self) -> bool:
-        return self.load.room_tokens > sum(self._unseen)
+        return self.load.room_tokens > sum(tokens for tokens, _ in self._unseen)
 
     @property
     def pending_tokens(self) -> int:
-        return self.load.pending_tokens + sum(self._unseen)
+        return self.load.pending_tokens + sum(pending for _, pending in self._unseen)
 
     @property
     def context_tokens(self) -> int:
-        return self.load.context_tokens + sum(self._unseen)
+        return self.load.context_tokens + sum(tokens for tokens, _ in self._unseen)
+
+    @property
+    def draining(self) -> bool:
+        return self.load.draining
+
+    @property
+    def prompt_token_s(self) -> float:
+        return self.load.prompt_token_s
+
+    @property
+    def step_s(self) -> float:
+        return self.load.step_s
+
+    @property
+    def behind(self) -> bool:
+        return self.load.behind
 
     def submit(self, submit: Submit, listener: Listener) -> None:
         self._listeners[submit.id] = listener
         self._submits += 1
-        self._unseen.append(len(submit.prompt) + len(submit.output))
+        tokens = len(submit.prompt) + len(submit.output)
+        self._unseen.append((tokens, 0 if submit.kv_source else tokens))
         self._outbox.submits.append(submit)
         self._due.set()
 

@@ -13,11 +13,14 @@ class RouterMeters:
     def __init__(self, exporter: Exporter, settings: Callable[[], RouterSettings]) -> None:
         self.queued = exporter.gauge(metrics.QUEUED)
         self.workers = exporter.gauge(metrics.WORKERS)
+        self.deferred = exporter.counter(metrics.DEFERRED)
+        self._detours = exporter.counter(metrics.DETOURS)
         self._settings = settings
         self._requests = exporter.counter(metrics.REQUESTS)
         self._prompt_tokens = exporter.counter(metrics.ARRIVED_TOKENS)
         self._responses = exporter.counter(metrics.RESPONSES)
         self._output_tokens = exporter.counter(metrics.ANSWER_TOKENS)
+        self._decoded = exporter.counter(metrics.DECODED_TOKENS)
         self._judged = exporter.counter(metrics.JUDGED)
         self._misses = exporter.counter(metrics.MISSES)
         self._ttft = exporter.histogram(metrics.TTFT)
@@ -27,7 +30,8 @@ class RouterMeters:
         self._stages = exporter.histogram(metrics.STAGE_TIME)
 
     def arrived(self, record: Record) -> None:
-        self._requests.inc()
+        """A request that was held comes here twice, and has its tokens only the second time."""
+        self._requests.inc(not record.woken)
         self._prompt_tokens.inc(record.prompt_tokens)
 
     def token(self, record: Record, now: float) -> None:
@@ -36,7 +40,10 @@ class RouterMeters:
             record.first_token = now
             self._ttft.observe(now - record.arrived)
             self._count(Slo.TTFT, judge_ttft(record, self._settings(), now, None))
+            if record.detour:
+                self._detours.labels(record.detour).inc()
         else:
+            self._decoded.inc()
             self._gaps.observe(now - record.last_token)
         record.last_token = now
         record.output_tokens += 1

@@ -1,11 +1,13 @@
 """The engine that serves from Phasewise's own prefill and decode workers."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from phasewise_router.dispatch import QueuePolicy
 from phasewise_router.engine import Delta
 from phasewise_router.errors import ApiError, overloaded
 from phasewise_router.fleet import Fleet
@@ -16,7 +18,8 @@ from phasewise_router.prompts import sampling_for
 from phasewise_router.revision import Revision
 from phasewise_router.text import Detokenizer, StopFilter
 from phasewise_router.timing import Record
-from phasewise_wire.roles import POOLS
+from phasewise_wire.roles import POOLS, Role
+from phasewise_wire.settings import RouterSettings
 from phasewise_wire.tokens import block_hashes
 from phasewise_wire.worker_pb2 import Sampling
 
@@ -27,23 +30,27 @@ _INLINE_SIZE = 4096  # characters or tokens; a larger prompt would stall other s
 class QueueLimits:
     requests: int = 1024
     seconds: float = 120.0
+    waking_seconds: float = 1800.0
+    policy: QueuePolicy = field(default_factory=QueuePolicy)
 
 
 class PoolEngine:
-    def __init__(self, fleet: Fleet, meters: RouterMeters, limits: QueueLimits) -> None:
-        self._fleet, self._meters, self._limits = fleet, meters, limits
+    def __init__(
+        self, fleet: Fleet, meters: RouterMeters, limits: QueueLimits, settings: Callable[[], RouterSettings]
+    ) -> None:
+        self._fleet, self._meters, self._limits, self._settings = fleet, meters, limits, settings
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="tokenizer")
-        self._tokenizing = 0
+        self._tokenizing = self._held = 0
 
     @property
     def ready(self) -> bool:
-        return self._fleet.ready
+        return self._fleet.wakes or self._fleet.pick() is not None
+
+    def queued(self, role: Role) -> int:
+        return self._fleet.queued(role) + self._held
 
     async def generate(self, request: Generation, record: Record) -> AsyncGenerator[Delta, None]:
-        revision = self._fleet.pick()
-        if revision is None:
-            self._meters.arrived(record)
-            raise ApiError(503, "No prefill and decode workers are ready yet.", code="not_ready")
+        revision = self._fleet.pick() or await self._wake(record)
         prompt, hashes, sampling = await self._prepare(request, revision)
         record.prepared, record.prompt_tokens, record.simulated = (
             time.monotonic(),
@@ -55,7 +62,9 @@ class PoolEngine:
             record.held_up_by_decode = revision.held_up_by_decode
             raise overloaded(f"{self._limits.requests} requests are waiting already")
 
-        flight = Flight(revision, prompt, hashes, sampling, record, self._meters, self._limits.seconds)
+        flight = Flight(
+            revision, prompt, hashes, sampling, record, self._meters, self._settings(), self._limits.seconds
+        )
         # A completion continues the prompt's text; a chat answer begins its own.
         detokenizer = Detokenizer(revision.prompter.tokenizer.decode, () if request.messages else prompt)
         stops = StopFilter(request.stop)
@@ -80,6 +89,25 @@ class PoolEngine:
                     yield Delta(text, None)
         finally:
             flight.close()
+
+    async def _wake(self, record: Record) -> Revision:
+        """Hold a request until there is a worker. The scaler sees it as queued for both pools."""
+        self._meters.arrived(record)
+        if not self._fleet.wakes:
+            raise ApiError(503, "No prefill and decode workers are ready yet.", code="not_ready")
+        record.woken = math.inf
+        if self._held >= self._limits.requests:
+            raise overloaded(f"{self._limits.requests} requests are waiting for a worker to start")
+        self._held += 1
+        try:
+            revision = await asyncio.wait_for(self._fleet.woken(), self._limits.waking_seconds)
+        except TimeoutError:
+            message = f"No worker came up within {self._limits.waking_seconds:g} s."
+            raise ApiError(503, message, code="not_ready") from None
+        finally:
+            self._held -= 1
+        record.woken = time.monotonic()
+        return revision
 
     async def _prepare(
         self, request: Generation, revision: Revision

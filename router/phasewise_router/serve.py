@@ -52,13 +52,14 @@ async def routing(
     service: str, settings: Callable[[], RouterSettings], exporter: Exporter, limits: QueueLimits
 ) -> AsyncIterator[Api]:
     """The API, with links to the workers kept up behind it."""
-    meters, fleet = RouterMeters(exporter, settings), Fleet(service, settings)
+    meters, fleet = RouterMeters(exporter, settings), Fleet(service, settings, limits.policy)
+    engine = PoolEngine(fleet, meters, limits, settings)
     for role in POOLS:
-        meters.queued.labels(role).set_function(partial(fleet.queued, role))
+        meters.queued.labels(role).set_function(partial(engine.queued, role))
         meters.workers.labels(role).set_function(partial(fleet.workers, role))
     async with asyncio.TaskGroup() as tasks:
         discovery = tasks.create_task(fleet.run())
-        yield Api(PoolEngine(fleet, meters, limits), meters, settings)
+        yield Api(engine, meters, settings)
         discovery.cancel()
 
 

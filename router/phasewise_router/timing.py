@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from phasewise_wire.metrics import Outcome, Stage
+from phasewise_wire.metrics import Detour, Outcome, Stage
 from phasewise_wire.settings import RouterSettings
 
 
@@ -11,6 +11,7 @@ class Record:
     """Times are on the router's monotonic clock, and None until the request gets that far."""
 
     arrived: float
+    woken: float = 0.0  # when a request that was held for a sleeping pool got a worker; infinite until then
     prepared: float | None = None
     prefill_started: float | None = None
     first_token: float | None = None
@@ -22,6 +23,7 @@ class Record:
     output_tokens: int = 0  # that reached the router
     answer_tokens: int = 0  # that are in the reply, which a stop string may have cut
     held_up_by_decode: bool = False  # it waited for prefill because decode had no room
+    detour: Detour | None = None
     simulated: str = ""
 
 
@@ -33,6 +35,7 @@ class Verdict:
 def stage_seconds(record: Record, end: float) -> dict[Stage, float]:
     """Split the time from arrival to `end`. A transfer counts only for what it adds after the first token."""
     ends = {
+        Stage.COLD_START: record.woken,
         Stage.PREPARATION: record.prepared,
         Stage.PREFILL_QUEUE: record.prefill_started,
         Stage.PREFILL: record.first_token,
@@ -57,7 +60,12 @@ def judge_ttft(
     if not late and outcome in (None, Outcome.ABANDONED):
         return None if outcome else Verdict(None)
     seconds = stage_seconds(record, now)
-    for stage in (Stage.PREFILL, Stage.PREPARATION):
+    if record.detour is Detour.SLOW_TRANSFER:
+        return Verdict(Stage.TRANSFER)
+    if record.woken:
+        return Verdict(Stage.COLD_START)
+    # A decode worker is slow with a prompt on purpose, and has it only for lack of prefill workers.
+    for stage in (Stage.PREPARATION,) if record.detour else (Stage.PREFILL, Stage.PREPARATION):
         if seconds[stage] > settings.ttft_target_s:  # so a shorter queue would not have saved it
             return Verdict(stage)
     if outcome is Outcome.FAILED:

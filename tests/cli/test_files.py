@@ -68,6 +68,11 @@ def test_a_bad_resource_file_names_the_cause(saved, content, message):
         'time, input, output\n10, "1,200", 5\n11.5, 30, 7\n'.encode("utf-16"),
         "TIMESTAMP,ContextTokens,GeneratedTokens\n"
         "2023-11-16 23:59:59.0000000,1200,5\n2023-11-17T01:00:00.5+01:00,30,7",
+        '{"timestamp": 500, "input_length": 1200, "output_length": 5, "hash_ids": [0, 1, 2]}\r\n\r\n'
+        '{"timestamp": 2000, "input_length": 30, "output_length": 7, "hash_ids": [0]}',
+        '[\n{"time": 1.5, "input": 30, "output": 7},\n{"time": 0, "input": "1200", "output": 5.0}\n]',
+        'timestamp,input_length,output_length,hash_ids\n0,1200,5,"[0, 1, 2]"\n1500,30,7,',
+        "Requêtes\ntime,input,output\n10,1200,5\n11.5,30,7\n".encode("latin-1"),
     ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(saved, content):
@@ -91,6 +96,24 @@ def test_a_trace_reads_the_same_however_it_was_saved(saved, content):
 def test_a_row_that_cannot_be_read_is_named_by_line(saved, row, message):
     with pytest.raises(InputError, match=message):
         read_trace(saved(f"time,input,output\n1,5,5\n{row}\n"))
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ('{"timestamp": 1, "input_length": 5', "line 2: .* not whole, valid JSON"),
+        ('{"timestamp": 1, "input_length": 5}', "line 2: must be one object with timestamp"),
+        ('{"timestamp": 1, "input_length": null, "output_length": 5}', "line 2: the token count 'None'"),
+        ('{"timestamp": 1, "input_length": 5, "output_length": 5, "hash_ids": "a"}', "line 2: hash_ids"),
+        (
+            '{"timestamp": 1700000000000, "input_length": 5, "output_length": 5}',
+            "line 2: .* more than a year",
+        ),
+    ],
+)
+def test_a_json_row_that_cannot_be_read_is_named_by_line(saved, row, message):
+    with pytest.raises(InputError, match=message):
+        read_trace(saved(f'{{"timestamp": 0, "input_length": 5, "output_length": 5}}\n{row}\n'))
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ import pytest
 
 from phasewise_cli.local.background import running
 from phasewise_cli.local.child import free_ports
+from phasewise_operator.scaler import record
+from phasewise_wire import metrics
 from tests.support.prometheus import prometheus
 from tests.support.resources import SIMULATED, resource
 from tests.support.waiting import until
@@ -32,7 +34,9 @@ def saved(tmp_path):
 
 def children(service):
     targets = json.loads((service.state_dir / "targets.json").read_text())
-    return {target["labels"]["process"]: int(target["labels"]["__pid"]) for target in targets}
+    pids = {target["labels"]["process"]: int(target["labels"]["__pid"]) for target in targets}
+    assert pids.pop("scaler") == service.process.pid
+    return pids
 
 
 def alive(pid):
@@ -75,6 +79,7 @@ def test_it_serves_a_model_from_a_folder_and_says_that_gpus_are_ignored(
             "SLOMet",
             "MetricsAvailable",
             "ScalingLimited",
+            "Held",
         ]
     assert "`gpus` is ignored" in (tmp_path / "state/up.log").read_text()
 
@@ -115,8 +120,8 @@ def test_pools_follow_a_real_prometheus_and_hold_while_it_is_down(saved, tmp_pat
             with prometheus(tmp_path, port, job):
                 wait_for(lambda status: status.prefill.ready_replicas >= 2)
             wait_for(lambda status: "cannot be reached" in status.condition("MetricsAvailable").message)
-        status = service.status()
-        assert (status.prefill.reason, status.decode.desired_replicas) == ("MetricsMissing", 1)
+        status = wait_for(lambda status: status.prefill.reason == "MetricsMissing" and status)
+        assert status.decode.desired_replicas == 1
         assert status.prefill.desired_replicas >= 2
         with prometheus(tmp_path, port, job):
             wait_for(lambda status: status.prefill.reason == "Idle" and len(children(service)) == 3)
@@ -127,6 +132,56 @@ def test_pools_grow_from_the_processes_own_metrics(saved, tmp_path):
         until(lambda: service.status().prefill.ready_replicas >= 2, explain=service.status)
         assert service.status().decode.desired_replicas == 1
     assert "prefill 1 -> " in (tmp_path / "up.log").read_text()
+
+
+def test_the_routers_own_metrics_grow_a_pool_while_prometheus_is_down(saved, tmp_path):
+    (port,) = free_ports(1)
+    job = {"job_name": "local", "file_sd_configs": [{"files": [str(tmp_path / "targets.json")]}]}
+    with running(saved(**QUICK), tmp_path, f"--prometheus-url=http://127.0.0.1:{port}") as service:
+        with prometheus(tmp_path, port, job):
+            completions(service).create(model="chat", prompt=list(range(3000)), max_tokens=2)
+            until(lambda: "gets through" in service.status().prefill.message, explain=service.status)
+        with long_prompts(service):
+            until(lambda: service.status().prefill.ready_replicas >= 2, explain=service.status)
+        assert service.status().condition("MetricsAvailable").reason == "SourceUnreachable"
+
+
+def test_idle_pools_go_away_and_the_next_request_wakes_them(saved, tmp_path):
+    asleep = {"minReplicas": 0}
+    with running(saved(**QUICK, prefill=asleep, decode=asleep), tmp_path) as service:
+        ask = {"model": "chat", "prompt": "hi", "temperature": 0}
+        until(lambda: list(children(service)) == ["router-0"], explain=service.status)
+        assert (service.is_ready(), service.status().decode.reason) == (True, "Idle")
+        assert completions(service).create(**ask).usage.completion_tokens == 16
+    assert "decode 0 -> 1 (Waking)" in (tmp_path / "up.log").read_text()
+
+
+def command(*arguments):
+    return subprocess.run([*PHASEWISE, *arguments], capture_output=True, text=True, timeout=120)
+
+
+def test_advice_a_hold_and_relearning_work_locally_and_the_record_outlives_a_restart(saved, tmp_path):
+    file, here = saved(engine=SIMULATED, scaling={"mode": "Recommend"}), f"--state-dir={tmp_path}"
+
+    def learned():
+        return record.load((tmp_path / "scaler.json").read_text(), "test").learned
+
+    with running(file, tmp_path) as service:
+        with long_prompts(service):
+            until(lambda: service.total("scaler", metrics.RECOMMENDED, pool="prefill") >= 2)
+            assert (service.status().prefill.desired_replicas, len(children(service))) == (1, 3)
+        assert "1 to 4" in command("hold", "--decode=9", here).stderr
+        assert "holds decode at 2 until" in command("hold", "chat", "--decode=2", "--for=1h", here).stdout
+        until(lambda: service.status().decode.ready_replicas == 2)
+        assert service.status().condition("Held").status == "True"
+        assert command("hold", "--release", here).returncode == 0
+        until(lambda: service.status().condition("Held").status == "False")
+        cost = learned().fits["prefill"].cost()
+    assert "no `phasewise up` is using" in command("relearn", here).stderr
+    with running(file, tmp_path):
+        assert learned().fits["prefill"].cost().each == pytest.approx(cost.each, rel=0.2)
+        assert command("relearn", here).returncode == 0
+        until(lambda: learned().fits["prefill"].cost() is None)
 
 
 def failure(file, state_dir, port=None):

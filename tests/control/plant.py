@@ -1,9 +1,12 @@
 """A fluid model of both pools, which gives the scaler the counters that real pods would."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import count
 
+from phasewise_operator.overrides import read_overrides
+from phasewise_operator.scaler import record
 from phasewise_operator.scaler.observation import Observation, Reading, Sample
 from phasewise_operator.scaler.step import ScalerState, decide
 from phasewise_wire import metrics as m
@@ -12,6 +15,8 @@ from tests.support.resources import service
 
 PREFILL_RATE = 10_000  # tokens a second
 BATCH_TOKENS = 2048
+CHAT = {"prompt": 1000, "answer": 200}
+STEP_METRICS = (m.STEPS, m.STEP_SECONDS, m.STEP_TOKENS, m.STEP_CONTEXT)
 STEP_S, REQUEST_S, CONTEXT_S = 0.0142, 7.14e-5, 1.74e-7
 
 
@@ -36,7 +41,10 @@ class Plant:
             kv_tokens,
         )
         self.now, self.state, self.decision = 0, ScalerState(), None
+        self.annotations, self.revision, self.queue_limit, self.fallback = {}, "one", math.inf, False
+        self.leaving, self.drain = [], 0  # pods that were told to go, and how long that takes
         self.error, self.hidden, self.prefill_step_s, self.abandoned = None, set(), 0.0, 0.0
+        self.prefill_rate = PREFILL_RATE
         self.prompts = self.answers = 0.0  # requests that wait or run
         self.numbers, self.samples, self.pods = count(), (), {role: [] for role in Role}
         for role, size in ((Role.ROUTER, 1), (Role.PREFILL, prefill), (Role.DECODE, decode)):
@@ -46,18 +54,34 @@ class Plant:
     def sizes(self):
         return tuple(len(self.pods[role]) for role in POOLS)
 
+    @property
+    def occupied(self):
+        leaving = Counter(role for until, role in self.leaving if until > self.now)
+        return {role: len(self.pods[role]) + leaving[role] for role in POOLS}
+
+    @property
+    def reasons(self):
+        return tuple(self.decision.pools[role].reason for role in POOLS)
+
+    def learned(self, role=Role.PREFILL):
+        return self.state.learned.pools[role]
+
+    def restart_operator(self):
+        self.state = record.load(record.dump(self.state), "test")
+
     def ready(self, role):
         return [pod for pod in self.pods[role] if pod.ready_at <= self.now]
 
     def resize(self, role, size, ready_at):
         pods = self.pods[role]
+        self.leaving += [(self.now + self.drain, role) for _ in pods[size:]]
         pods[size:] = [Pod(f"{role}-{next(self.numbers)}", role, ready_at) for _ in range(size - len(pods))]
 
     def run(self, seconds, rate, prompt=1000, answer=2):
-        """Returns both sizes after each decision."""
+        """Returns both sizes after each decision. `rate` may be a function of the time."""
         sizes = []
         for _ in range(seconds):
-            self.serve(rate, prompt, answer)
+            self.serve(rate(self.now) if callable(rate) else rate, prompt, answer)
             self.now += 1
             if self.now % self.scrape == 0:
                 pods = [pod for role in Role for pod in self.ready(role) if pod.values]
@@ -68,10 +92,17 @@ class Plant:
         return sizes
 
     def control(self):
-        samples = () if self.error else tuple(each for each in self.samples if each.pod not in self.hidden)
+        samples = tuple(each for each in self.samples if each.pod not in self.hidden)
+        if self.error:
+            samples = tuple(each for each in samples if self.fallback and each.role is Role.ROUTER)
         ready = {role: frozenset(pod.name for pod in self.ready(role)) for role in Role}
         observation = Observation(
-            Reading(samples, self.error, "{selector}"), dict(zip(POOLS, self.sizes, strict=True)), ready
+            Reading(samples, self.error, "{selector}"),
+            dict(zip(POOLS, self.sizes, strict=True)),
+            ready,
+            self.occupied,
+            self.revision,
+            read_overrides(self.annotations),
         )
         self.decision, self.state = decide(self.state, observation, self.spec, self.now)
         for role in POOLS:
@@ -79,10 +110,11 @@ class Plant:
 
     def serve(self, rate, prompt, answer):
         prefills, decodes = self.ready(Role.PREFILL), self.ready(Role.DECODE)
-        capacity = len(prefills) / (prompt / PREFILL_RATE + self.prefill_step_s * prompt / BATCH_TOKENS)
+        capacity = len(prefills) / (prompt / self.prefill_rate + self.prefill_step_s * prompt / BATCH_TOKENS)
         prefilled = min(self.prompts + rate, capacity)
-        self.prompts += rate - prefilled
-        computing = prefilled * prompt / PREFILL_RATE
+        refused = max(0, self.prompts + rate - prefilled - self.queue_limit)
+        self.prompts += rate - prefilled - refused
+        computing = prefilled * prompt / self.prefill_rate
         steps = (
             min(prefilled, (len(prefills) - computing) / self.prefill_step_s)
             if self.prefill_step_s
@@ -93,7 +125,7 @@ class Plant:
         )
 
         context, self.answers = prompt + answer / 2, self.answers + prefilled
-        batch = min(self.answers / len(decodes), self.kv_tokens / context)
+        batch = bool(decodes) * min(self.answers / max(len(decodes), 1), self.kv_tokens / context)
         step = STEP_S + (REQUEST_S + CONTEXT_S * context) * max(batch, 1)
         tokens = min(batch * len(decodes) / step, self.answers * (answer - 1))
         finished = tokens / (answer - 1)
@@ -101,16 +133,17 @@ class Plant:
         steps = tokens / max(batch, 1)
         self.step(decodes, steps, steps * step, tokens, tokens * context)
 
-        late = self.prompts / capacity > self.spec.slo.ttft.seconds
+        late = self.prompts > capacity * self.spec.slo.ttft.seconds
         counts = {
             m.REQUESTS.key(): rate,
             m.ARRIVED_TOKENS.key(): rate * prompt,
             m.RESPONSES.key("completed"): finished * (1 - self.abandoned),
             m.RESPONSES.key("abandoned"): finished * self.abandoned,
             m.ANSWER_TOKENS.key(): finished * answer,
-            m.JUDGED.key("ttft"): prefilled,
+            m.DECODED_TOKENS.key(): tokens,
+            m.JUDGED.key("ttft"): prefilled + refused,
             m.JUDGED.key("itl"): finished,
-            m.MISSES.key("ttft", "prefill_queue"): prefilled * late,
+            m.MISSES.key("ttft", "prefill_queue"): prefilled * late + refused,
             m.MISSES.key("itl", "decode"): finished * (step > self.spec.slo.itl.seconds),
         }
         self.add(self.pods[Role.ROUTER], counts)
@@ -126,8 +159,8 @@ class Plant:
         return self.pods[Role.ROUTER][0].values
 
     def step(self, pods, *totals):
-        keys = [each.key(pods[0].role) for each in (m.STEPS, m.STEP_SECONDS, m.STEP_TOKENS, m.STEP_CONTEXT)]
-        self.add(pods, dict(zip(keys, totals, strict=True)))
+        keys = [each.key(pod.role) for pod in pods[:1] for each in STEP_METRICS]
+        self.add(pods, dict(zip(keys, totals, strict=False)))
 
     @staticmethod
     def add(pods, totals):

@@ -2,7 +2,7 @@ from collections import defaultdict
 
 import pytest
 
-from phasewise_operator.desired import desired_state
+from phasewise_operator.desired import desired_state, occupied
 from phasewise_operator.diagnosis import pod_problem
 from phasewise_operator.manifests.metadata import selector
 from phasewise_operator.manifests.pods import Images
@@ -118,3 +118,20 @@ def test_a_failing_container_is_put_in_plain_words(container, message):
         {"metadata": {}, "status": {"containerStatuses": [{"image": "mine", **container}]}}, "decode"
     )
     assert (problem and problem.message) == message
+
+
+def test_pools_at_zero_finish_a_rollout_and_departing_pods_still_occupy_their_gpus():
+    asleep = split(counts(0, 0), "old", "new", {})
+    assert (asleep.current, asleep.replicas) == ("new", {"new": counts(0, 0)})
+    ready = {"old": counts(0, 3), "new": counts(0, 1)}
+    assert split(counts(0, 3), "old", "new", ready).replicas["old"] == counts(0, 2)
+
+    labels = selector(service(), "decode")
+    pod, deployment = (
+        {"metadata": {"labels": labels}},
+        {"metadata": {"labels": labels}, "spec": {"replicas": 2}},
+    )
+    leaving = {"metadata": {"labels": labels, "deletionTimestamp": "now"}}
+    evicted = pod | {"status": {"phase": "Failed"}}
+    for pods, taken in (([], 2), ([pod] * 3, 3), ([pod, leaving], 3), ([pod, pod, evicted], 2)):
+        assert occupied({"Pod": pods, "Deployment": [deployment]}, Role.DECODE) == taken

@@ -12,7 +12,7 @@ MET = Verdict(None)
 
 def test_stages_add_up_and_an_overlapped_transfer_counts_only_its_tail():
     record = Record(0, prepared=1, prefill_started=3, first_token=7, decode_started=4, kv_loaded=8)
-    assert list(stage_seconds(record, 20).values()) == [1, 2, 4, 0, 1, 12]
+    assert list(stage_seconds(record, 20).values()) == [0, 1, 2, 4, 0, 1, 12]
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,21 @@ class Slo(StrEnum):
 
 
 class Stage(StrEnum):
+    COLD_START = "cold_start"
     PREPARATION = "preparation"
     PREFILL_QUEUE = "prefill_queue"
     PREFILL = "prefill"
     DECODE_QUEUE = "decode_queue"
     TRANSFER = "transfer"
     DECODE = "decode"
+
+
+class Detour(StrEnum):
+    """Why a decode worker computes a prompt."""
+
+    LENT = "lent"
+    SLOW_TRANSFER = "slow_transfer"
+    NO_PREFILL = "no_prefill"
 
 
 class Outcome(StrEnum):
@@ -61,6 +70,11 @@ REQUESTS = _metric("router_requests_total", "counter", "Valid requests that arri
 ARRIVED_TOKENS = _metric("router_prompt_tokens_total", "counter", "Prompt tokens of those requests.")
 RESPONSES = _metric("router_responses_total", "counter", "Requests that ended.", outcome=tuple(Outcome))
 ANSWER_TOKENS = _metric("router_output_tokens_total", "counter", "Output tokens of requests that ended.")
+DECODED_TOKENS = _metric(
+    "router_decoded_tokens_total",
+    "counter",
+    "Output tokens after a request's first, as they reach the router.",
+)
 TTFT = _metric("router_ttft_seconds", "histogram", "From arrival at the router to the first token.")
 ITL = _metric("router_itl_seconds", "histogram", "A request's mean time between tokens.")
 TOKEN_GAP = _metric("router_token_gap_seconds", "histogram", "Single gaps between tokens, which show stalls.")
@@ -77,6 +91,14 @@ MISSES = _metric(
     stage=tuple(Stage),
 )
 QUEUED = _metric("router_queued_requests", "gauge", "Requests waiting in the router for a pool.", pool=POOLS)
+DEFERRED = _metric(
+    "router_deferred_requests_total",
+    "counter",
+    "Requests put behind others that could still meet the target.",
+)
+DETOURS = _metric(
+    "router_prefills_on_decode_total", "counter", "Prompts given to a decode worker.", reason=tuple(Detour)
+)
 WORKERS = _metric("router_workers", "gauge", "Workers that the router is connected to.", pool=POOLS)
 
 # A step that computes any part of a prompt is a prefill step, in either pool.
@@ -110,3 +132,8 @@ KV_BYTES = _metric(
 )
 KV_FAILURES = _metric("worker_kv_transfer_failures_total", "counter", "Pulls by decode that failed.")
 HOLDS_EXPIRED = _metric("worker_kv_holds_expired_total", "counter", "Held prompts that decode never pulled.")
+
+RECOMMENDED = _metric(
+    "scaler_recommended_replicas", "gauge", "The size that the scaler would choose with no hold.", pool=POOLS
+)
+DESIRED = _metric("scaler_desired_replicas", "gauge", "The size that the pool is given.", pool=POOLS)

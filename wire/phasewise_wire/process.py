@@ -5,11 +5,10 @@ import os
 import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from aiohttp import web
 
-from phasewise_wire.exporter import Exporter
 from phasewise_wire.roles import StartupError
 
 
@@ -28,18 +27,16 @@ def probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:
     return web.get(path, answer)
 
 
-def probe_app(healthy: Callable[[], bool], ready: Callable[[], bool]) -> web.Application:
-    app = web.Application()
-    app.add_routes([probe("/healthz", healthy), probe("/readyz", ready)])
-    return app
+class Metrics(Protocol):
+    def render(self) -> bytes: ...
 
 
-def admin_app(exporter: Exporter, healthy: Callable[[], bool], ready: Callable[[], bool]) -> web.Application:
+def admin_app(exporter: Metrics, healthy: Callable[[], bool], ready: Callable[[], bool]) -> web.Application:
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=exporter.render(), headers={"Content-Type": "text/plain; version=0.0.4"})
 
-    app = probe_app(healthy, ready)
-    app.router.add_get("/metrics", metrics)
+    app = web.Application()
+    app.add_routes([probe("/healthz", healthy), probe("/readyz", ready), web.get("/metrics", metrics)])
     return app
 
 

@@ -12,3 +12,4 @@ class RouterSettings(BaseModel):
     ttft_target_s: float
     itl_target_s: float
     ttft_max_prompt_tokens: int | None = None
+    idle_pools: tuple[str, ...] = ()  # those that may have no worker

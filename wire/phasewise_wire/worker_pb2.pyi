@@ -73,7 +73,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: _Optional[bool] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "prompt", "output", "sampling", "hold_kv", "kv_source", "awaits_first_token")
+    __slots__ = ("id", "prompt", "output", "sampling", "hold_kv", "kv_source", "awaits_first_token", "itl_target_s", "pace_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,8 @@ class Submit(_message.Message):
     HOLD_KV_FIELD_NUMBER: _ClassVar[int]
     KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
     AWAITS_FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    ITL_TARGET_S_FIELD_NUMBER: _ClassVar[int]
+    PACE_S_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     output: _containers.RepeatedScalarFieldContainer[int]
@@ -88,7 +90,9 @@ class Submit(_message.Message):
     hold_kv: bool
     kv_source: str
     awaits_first_token: bool
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hold_kv: _Optional[bool] = ..., kv_source: _Optional[str] = ..., awaits_first_token: _Optional[bool] = ...) -> None: ...
+    itl_target_s: float
+    pace_s: float
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hold_kv: _Optional[bool] = ..., kv_source: _Optional[str] = ..., awaits_first_token: _Optional[bool] = ..., itl_target_s: _Optional[float] = ..., pace_s: _Optional[float] = ...) -> None: ...
 
 class FirstToken(_message.Message):
     __slots__ = ("id", "token")
@@ -133,18 +137,24 @@ class Event(_message.Message):
     def __init__(self, id: _Optional[int] = ..., kind: _Optional[_Union[Event.Kind, str]] = ..., cached_tokens: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("room_tokens", "pending_tokens", "context_tokens", "draining", "stalled")
+    __slots__ = ("room_tokens", "pending_tokens", "context_tokens", "draining", "stalled", "prompt_token_s", "step_s", "behind")
     ROOM_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PENDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     STALLED_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    STEP_S_FIELD_NUMBER: _ClassVar[int]
+    BEHIND_FIELD_NUMBER: _ClassVar[int]
     room_tokens: int
     pending_tokens: int
     context_tokens: int
     draining: bool
     stalled: bool
-    def __init__(self, room_tokens: _Optional[int] = ..., pending_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., stalled: _Optional[bool] = ...) -> None: ...
+    prompt_token_s: float
+    step_s: float
+    behind: bool
+    def __init__(self, room_tokens: _Optional[int] = ..., pending_tokens: _Optional[int] = ..., context_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., stalled: _Optional[bool] = ..., prompt_token_s: _Optional[float] = ..., step_s: _Optional[float] = ..., behind: _Optional[bool] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("load", "submits_seen", "events", "token_ids", "tokens", "blocks_cached", "blocks_evicted")

@@ -275,9 +275,10 @@ spec:
                 properties:
                   minReplicas:
                     default: 1
-                    description: The smallest size.
+                    description: The smallest size. At 0, an idle pool goes away, and the next request waits for
+                      a cold start.
                     maximum: 10000
-                    minimum: 1
+                    minimum: 0
                     type: integer
                   maxReplicas:
                     default: 4
@@ -285,6 +286,17 @@ spec:
                     maximum: 10000
                     minimum: 1
                     type: integer
+                  spareReplicas:
+                    default: 0
+                    description: Kept above the need, against lost nodes. An idle pool keeps none.
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  costPerHour:
+                    maximum: 1000000000.0
+                    minimum: 0
+                    type: number
+                    description: 'What one replica costs, in any currency. Unset: no cost is worked out.'
                   gpus:
                     maximum: 64
                     minimum: 0
@@ -321,14 +333,16 @@ spec:
                 default:
                   minReplicas: 1
                   maxReplicas: 4
+                  spareReplicas: 0
                 description: The workers that read prompts.
               decode:
                 properties:
                   minReplicas:
                     default: 1
-                    description: The smallest size.
+                    description: The smallest size. At 0, an idle pool goes away, and the next request waits for
+                      a cold start.
                     maximum: 10000
-                    minimum: 1
+                    minimum: 0
                     type: integer
                   maxReplicas:
                     default: 4
@@ -336,6 +350,17 @@ spec:
                     maximum: 10000
                     minimum: 1
                     type: integer
+                  spareReplicas:
+                    default: 0
+                    description: Kept above the need, against lost nodes. An idle pool keeps none.
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                  costPerHour:
+                    maximum: 1000000000.0
+                    minimum: 0
+                    type: number
+                    description: 'What one replica costs, in any currency. Unset: no cost is worked out.'
                   gpus:
                     maximum: 64
                     minimum: 0
@@ -369,6 +394,7 @@ spec:
                 default:
                   minReplicas: 1
                   maxReplicas: 4
+                  spareReplicas: 0
                 description: The workers that write answers.
               router:
                 properties:
@@ -397,6 +423,14 @@ spec:
                 description: The OpenAI endpoint.
               scaling:
                 properties:
+                  mode:
+                    default: Auto
+                    description: '`Recommend` only advises, in status and as a metric. Each pool keeps its size,
+                      within its bounds.'
+                    enum:
+                    - Auto
+                    - Recommend
+                    type: string
                   scaleDownDelay:
                     maxLength: 32
                     type: string
@@ -406,8 +440,26 @@ spec:
                     description: 'How long demand must stay low before a pool shrinks. Unset: learned from the cold
                       start.'
                 type: object
-                default: {}
+                default:
+                  mode: Auto
                 description: Overrides for the scaler, which needs none.
+              budget:
+                properties:
+                  maxGPUs:
+                    maximum: 10000000
+                    minimum: 1
+                    type: integer
+                    description: 'The most GPUs that both pools may hold together. Unset: no limit.'
+                  maxCostPerHour:
+                    maximum: 1000000000.0
+                    minimum: 0
+                    type: number
+                    description: 'The most that both pools may cost together. Each needs its `costPerHour`. Unset:
+                      no limit.'
+                type: object
+                default: {}
+                description: Ceilings on both pools together. When they bind, each replica goes where it saves most
+                  requests.
             required:
             - model
             - slo
@@ -421,6 +473,21 @@ spec:
               message: 'must be 0 or 1: the torch engine does not split a model over GPUs'
               rule: (has(self.engine) && has(self.engine.type) && self.engine.type != 'torch') || !has(self.decode.gpus)
                 || self.decode.gpus <= 1
+            - fieldPath: .budget.maxCostPerHour
+              message: needs prefill.costPerHour and decode.costPerHour
+              rule: '!has(self.budget) || !has(self.budget.maxCostPerHour) || (has(self.prefill.costPerHour) &&
+                has(self.decode.costPerHour))'
+            - fieldPath: .budget.maxGPUs
+              message: must cover both pools' minReplicas, and at least one decode worker
+              rule: '!has(self.budget) || !has(self.budget.maxGPUs) || int(self.prefill.minReplicas) * (has(self.prefill.gpus)
+                ? self.prefill.gpus : 1) + int(self.decode.minReplicas > 0 ? self.decode.minReplicas : 1) * (has(self.decode.gpus)
+                ? self.decode.gpus : 1) <= self.budget.maxGPUs'
+            - fieldPath: .budget.maxCostPerHour
+              message: must cover both pools' minReplicas, and at least one decode worker
+              rule: '!has(self.budget) || !has(self.budget.maxCostPerHour) || double(self.prefill.minReplicas) *
+                (has(self.prefill.costPerHour) ? self.prefill.costPerHour : 0.0) + double(self.decode.minReplicas
+                > 0 ? self.decode.minReplicas : 1) * (has(self.decode.costPerHour) ? self.decode.costPerHour : 0.0)
+                <= self.budget.maxCostPerHour + 0.000001'
           status:
             description: What is running, and why.
             properties:
@@ -438,6 +505,12 @@ spec:
                   readyReplicas:
                     description: The workers that take requests.
                     type: integer
+                  recommendedReplicas:
+                    type: integer
+                    description: The size that it would choose with no hold, in the mode `Auto`.
+                  coldStartSeconds:
+                    type: integer
+                    description: How long it expects a new worker to take.
                   reason:
                     description: Why the pool has this size, in a word.
                     type: string
@@ -459,6 +532,12 @@ spec:
                   readyReplicas:
                     description: The workers that take requests.
                     type: integer
+                  recommendedReplicas:
+                    type: integer
+                    description: The size that it would choose with no hold, in the mode `Auto`.
+                  coldStartSeconds:
+                    type: integer
+                    description: How long it expects a new worker to take.
                   reason:
                     description: Why the pool has this size, in a word.
                     type: string
@@ -485,7 +564,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, Progressing, SLOMet, MetricsAvailable or ScalingLimited.
+                      description: Ready, Progressing, SLOMet, MetricsAvailable, ScalingLimited or Held.
                       type: string
                     status:
                       description: Whether it holds.

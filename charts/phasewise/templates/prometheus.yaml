@@ -13,6 +13,12 @@ scrape_configs:
       {{- range $label, $value := .Values.prometheus.matchers }}
       - {target_label: {{ $label | quote }}, replacement: {{ include "phasewise.argument" $value }}}
       {{- end }}
+  - job_name: phasewise-operator
+    kubernetes_sd_configs:
+      - role: pod
+        namespaces: {own_namespace: true}
+        selectors:
+          - {role: pod, label: "app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component=operator"}
 {{- end }}
 
 {{- if not .Values.prometheus.url }}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from phasewise_cli.commands.options import COUNT, DURATION
+from phasewise_cli.commands.options import COUNT, DURATION, FILE
 
 _DEFAULT_DURATION_S = 60.0
 
@@ -18,8 +18,8 @@ _DEFAULT_DURATION_S = 60.0
 @click.option("--model", help="The model's name.  [default: the only one served]")
 @click.option(
     "--trace",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Replay this CSV file of times, prompt tokens and output tokens.",
+    type=FILE,
+    help="Replay this CSV or JSONL file of times, prompt tokens and output tokens.",
 )
 @click.option("--copies", type=click.IntRange(1, 1000), default=1, help="Multiply the trace's rate by this.")
 @click.option(

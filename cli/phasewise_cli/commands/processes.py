@@ -10,11 +10,11 @@ import traceback
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
-from phasewise_cli.commands.options import COUNT, DURATION, PORT
+from phasewise_cli.commands.options import COUNT, DURATION, PORT, Command, options, queue_policy
 from phasewise_engine.options import EngineOptions
 from phasewise_engine.simulated.profiles import PROFILES
 from phasewise_wire.roles import GRPC_PORT, HTTP_PORT, METRICS_PORT, Identity, Role, StartupError
@@ -22,36 +22,25 @@ from phasewise_wire.roles import GRPC_PORT, HTTP_PORT, METRICS_PORT, Identity, R
 # Set by local mode, which holds our standard input open for as long as it lives.
 PARENT_PIPE = "PHASEWISE_EXIT_WITH_STDIN"
 
-_Command = TypeVar("_Command", bound=Callable[..., None])
 
-
-def _options(*options: Callable[[_Command], _Command]) -> Callable[[_Command], _Command]:
-    def decorate(command: _Command) -> _Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
-def _engine_option(flag: str, kind: Any, text: str) -> Callable[[_Command], _Command]:
+def _engine_option(flag: str, kind: Any, text: str) -> Callable[[Command], Command]:
     default = getattr(EngineOptions, flag.removeprefix("--").replace("-", "_"))
     return click.option(flag, type=kind, default=default, help=text)
 
 
 _host = click.option("--host", default="", help="The address to listen on.  [default: all]")
-_member = _options(
+_member = options(
     click.option("--namespace", default="default", help="The namespace of the InferenceService."),
     click.option("--service", default="local", help="The name of the InferenceService."),
     click.option("--pod", envvar="PHASEWISE_POD", default=socket.gethostname, help="This process's name."),
     _host,
     click.option("--metrics-port", type=PORT, default=METRICS_PORT, help="For /metrics and the probes."),
 )
-_model = _options(
+_model = options(
     _engine_option("--model", str, "hf://owner/name or file:///path."),
     _engine_option("--model-revision", str, "A branch, tag or commit of an hf:// model."),
 )
-_worker = _options(
+_worker = options(
     _model,
     _engine_option("--engine", click.Choice(["torch", "simulated"]), "What runs the model."),
     _engine_option("--device", click.Choice(["auto", "cpu", "cuda"]), "auto is CUDA where present."),
@@ -100,6 +89,10 @@ def decode(**flags: Any) -> None:
 )
 @click.option("--max-queued-requests", type=COUNT, default=1024, help="Beyond this, requests get a 429.")
 @click.option("--queue-timeout", type=DURATION, default="2m", help="The longest wait for a worker with room.")
+@click.option(
+    "--wake-timeout", type=DURATION, default="30m", help="The longest wait for a pool that is at zero."
+)
+@queue_policy
 @click.option("--drain-delay", type=DURATION, default="0s", help="How long to go on accepting after SIGTERM.")
 @click.option(
     "--drain-timeout", type=DURATION, default="100s", help="How long requests may then take to finish."
@@ -113,17 +106,18 @@ def router(
     settings: Path,
     max_queued_requests: int,
     queue_timeout: float,
+    wake_timeout: float,
+    wait_bound: float,
+    lend: bool,
     **flags: Any,
 ) -> None:
     """Run a router."""
+    from phasewise_router.dispatch import QueuePolicy
     from phasewise_router.pools import QueueLimits
     from phasewise_router.serve import run_router
 
-    identity, limits = (
-        Identity(namespace, service, Role.ROUTER, pod),
-        QueueLimits(max_queued_requests, queue_timeout),
-    )
-    _run(run_router(identity, settings, limits, **flags))
+    limits = QueueLimits(max_queued_requests, queue_timeout, wake_timeout, QueuePolicy(wait_bound, lend))
+    _run(run_router(Identity(namespace, service, Role.ROUTER, pod), settings, limits, **flags))
 
 
 @click.command()
@@ -137,7 +131,7 @@ def router(
 )
 @click.option("--image-pull-secret", multiple=True, help="A Secret in each service's namespace.")
 @_host
-@click.option("--probe-port", type=PORT, default=METRICS_PORT, help="For /healthz and /readyz.")
+@click.option("--probe-port", type=PORT, default=METRICS_PORT, help="For /healthz, /readyz and /metrics.")
 def operator(
     prometheus_url: str,
     prometheus_matcher: tuple[str, ...],

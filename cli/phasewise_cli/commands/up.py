@@ -4,20 +4,14 @@ from pathlib import Path
 
 import click
 
-from phasewise_cli.commands.options import PORT
+from phasewise_cli.commands.options import PORT, resource_file
 
 
 @click.command(
     short_help="Serve a resource on this machine.",
     epilog="Example: phasewise up -f examples/smollm2.yaml --port 8000",
 )
-@click.option(
-    "-f",
-    "--file",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    required=True,
-    help="An InferenceService, as you would give it to kubectl.",
-)
+@resource_file
 @click.option("--port", type=PORT, default=8000, help="For the OpenAI API, on 127.0.0.1.")
 @click.option(
     "--state-dir",

@@ -38,7 +38,7 @@ class LocalService:
         for target in json.loads((self.state_dir / TARGETS).read_text()):
             if target["labels"]["process"].startswith(role):
                 with direct.open(f"http://{target['targets'][0]}/metrics", timeout=10) as reply:
-                    series = parse_series(reply.read().decode())
+                    series = parse_series(reply.read().decode(), [metric.name])
                 total += sum(
                     x for name, has, x in series if name == metric.name and labels.items() <= has.items()
                 )

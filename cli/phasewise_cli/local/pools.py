@@ -2,13 +2,14 @@
 
 import asyncio
 import itertools
+import os
 import time
 from collections.abc import Mapping
 
 import aiohttp
 
 from phasewise_cli.errors import InputError
-from phasewise_cli.local.child import Child, free_ports
+from phasewise_cli.local.child import HOST, Child, free_ports
 from phasewise_cli.local.prepare import Setup
 from phasewise_cli.local.state_dir import SETTINGS, TARGETS, StateDir
 from phasewise_operator.launch import flags, identity_flags, router_settings, worker_flags
@@ -24,11 +25,14 @@ _HUNG_AFTER_S = 60.0
 
 
 class LocalPools:
-    def __init__(self, service: InferenceService, setup: Setup, state: StateDir, port: int) -> None:
+    def __init__(
+        self, service: InferenceService, setup: Setup, state: StateDir, port: int, scaler_port: int
+    ) -> None:
         self.revision = revision_id(service.spec)
         self.children: list[Child] = []
         self.problems: dict[str, Problem] = {}
         self._service, self._setup, self._state, self._port = service, setup, state, port
+        self._scaler_port = scaler_port
         self._numbers = {role: itertools.count() for role in Role}
         self._has_worked: set[Role] = set()
         self._retry_at = dict.fromkeys(Role, 0.0)
@@ -109,7 +113,9 @@ class LocalPools:
             arguments += flags(kv_cache_tokens=self._setup.kv_cache_tokens) + (pool.args or [])
             if pool.gpu_count:
                 gpu = min(self._setup.gpus, key=[child.gpu for child in self.children].count, default=None)
-        ports = free_ports(2, {self._port, *(port for child in self.children for port in child.ports)})
+        ports = free_ports(
+            2, {self._port, self._scaler_port, *(port for child in self.children for port in child.ports)}
+        )
         if role is Role.ROUTER:
             ports[0] = self._port
         child = Child(f"{role}-{next(self._numbers[role])}", role, arguments, self._state.logs, ports, gpu)
@@ -127,4 +133,8 @@ class LocalPools:
             }
             for child in self.children
         ]
-        self._state.write(TARGETS, targets)
+        scaler = {
+            "targets": [f"{HOST}:{self._scaler_port}"],
+            "labels": {"process": "scaler", "__pid": str(os.getpid())},
+        }
+        self._state.write(TARGETS, [*targets, scaler])

@@ -8,9 +8,12 @@ from typing import Any
 from phasewise_cli.errors import InputError
 
 STATUS, TARGETS, SETTINGS = "status.json", "targets.json", "router.json"
+SERVICE, ANNOTATIONS = "service.json", "annotations.json"
 
 
 class StateDir:
+    """The folder, for the one `phasewise up` that uses it."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.logs = path.absolute(), path.absolute() / "logs"
         self._written: dict[str, Any] = {}
@@ -25,9 +28,35 @@ class StateDir:
             raise InputError(f"cannot use {path} as the state folder: {error.strerror}") from None
 
     def write(self, name: str, content: Any) -> None:
-        """A reader never sees half a file."""
         if self._written.get(name) != content:
-            draft = self.path / f".{name}"
-            draft.write_text(json.dumps(content, indent=2) + "\n")
-            draft.replace(self.path / name)
+            write(self.path, name, content)
             self._written[name] = content
+
+
+def write(folder: Path, name: str, content: Any) -> None:
+    """Text is written as it is, and the rest as JSON. A reader never sees half a file."""
+    draft = folder / f".{name}"
+    draft.write_text((content if isinstance(content, str) else json.dumps(content, indent=2)) + "\n")
+    draft.replace(folder / name)
+
+
+def read(folder: Path, name: str) -> dict[str, Any]:
+    """Empty if the file is missing or broken."""
+    try:
+        content = json.loads((folder / name).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def annotations(folder: Path) -> dict[str, str]:
+    return {name: str(value) for name, value in read(folder, ANNOTATIONS).items()}
+
+
+def is_in_use(folder: Path) -> bool:
+    try:
+        with (folder / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

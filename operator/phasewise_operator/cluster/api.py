@@ -1,5 +1,6 @@
 """The Kubernetes API, as plain data in and out, with a deadline on every call."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
@@ -65,6 +66,9 @@ class Kube:
         ]
         await self._call("PATCH", KIND, f"{name}/status", patch)
 
+    async def annotate(self, name: str, annotations: Mapping[str, str | None]) -> None:
+        await self._call("PATCH", KIND, name, {"metadata": {"annotations": dict(annotations)}})
+
     async def _call(
         self, method: str, kind: str, name: str = "", body: Any = None, query: dict[str, str] | None = None
     ) -> Manifest:
@@ -73,7 +77,8 @@ class Kube:
         path = (
             f"/{'api' if version == 'v1' else 'apis'}/{version}/namespaces/{self.namespace}/{plural}/{name}"
         )
-        content = "application/json-patch+json" if method == "PATCH" else "application/json"
+        patch = "json-patch+" if isinstance(body, list) else "merge-patch+"
+        content = f"application/{patch if method == 'PATCH' else ''}json"
         request = await self._client.param_serialize(
             method,
             path.rstrip("/"),

@@ -4,10 +4,12 @@ import asyncio
 import logging
 from typing import Any
 
+import aiohttp
 import kopf
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
+from phasewise_operator.advice import AdviceExporter
 from phasewise_operator.cluster.api import CHILD_KINDS, Kube, KubeError
 from phasewise_operator.cluster.reconciler import Reconciler
 from phasewise_operator.cluster.supervisor import Supervisor
@@ -15,7 +17,7 @@ from phasewise_operator.manifests.metadata import SERVICE, Manifest, label
 from phasewise_operator.manifests.pods import Images
 from phasewise_operator.signals.prometheus import PrometheusSource
 from phasewise_operator.spec import GROUP, KIND, PLURAL, VERSION
-from phasewise_wire.process import listening, probe_app
+from phasewise_wire.process import admin_app, listening
 from phasewise_wire.roles import StartupError
 
 
@@ -30,17 +32,21 @@ async def run_operator(source: PrometheusSource, images: Images, host: str, prob
         ) from None
     logging.getLogger("kopf").setLevel(logging.WARNING)
 
-    async with ApiClient(configuration) as client:
+    async with ApiClient(configuration) as client, aiohttp.ClientSession() as http:
         try:  # kopf looks for the CRD only once
             await Kube(client, "default").find(KIND, SERVICE)
         except (KubeError, OSError) as error:
             raise StartupError(f"cannot list {PLURAL}.{GROUP}. Is the CRD installed? {error}") from None
         supervisor = Supervisor(
-            lambda body: Reconciler(body, Kube(client, body["metadata"]["namespace"]), source, images)
+            lambda body: Reconciler(body, Kube(client, body["metadata"]["namespace"]), source, http, images)
         )
-        polling = asyncio.create_task(source.run())
+        polling = asyncio.create_task(source.run(supervisor.metrics_changed))
         watching = asyncio.Event()
-        probes = probe_app(lambda: supervisor.healthy and not polling.done(), watching.is_set)
+        probes = admin_app(
+            AdviceExporter(supervisor.statuses),
+            lambda: supervisor.healthy and not polling.done(),
+            watching.is_set,
+        )
         try:
             async with listening(probes, host, probe_port):
                 await kopf.operator(

@@ -10,6 +10,7 @@ from phasewise_operator.cluster.api import CHILD_KINDS, KubeError
 from phasewise_operator.cluster.reconciler import Reconciler
 from phasewise_operator.manifests.metadata import Manifest
 from phasewise_operator.signals.prometheus import POLL_S
+from phasewise_operator.status import Status
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class _Loop:
             backoff = _SETTLE_S if succeeded else min(2 * backoff, _LONGEST_BACKOFF_S)
             if succeeded:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self.wake.wait(), POLL_S)
+                    await asyncio.wait_for(self.wake.wait(), 2 * POLL_S)
             await asyncio.sleep(backoff)
 
     async def _pass(self) -> bool:
@@ -65,6 +66,13 @@ class Supervisor:
     def healthy(self) -> bool:
         return all(time.monotonic() - loop.last_pass < 3 * _PASS_DEADLINE_S for loop in self._loops.values())
 
+    def statuses(self) -> list[tuple[str, str, Status]]:
+        return [(*key, loop.reconciler.status) for key, loop in self._loops.items()]
+
+    def metrics_changed(self) -> None:
+        for loop in self._loops.values():
+            loop.wake.set()
+
     def service_changed(self, body: Manifest, deleted: bool) -> None:
         metadata = body["metadata"]
         key = metadata["namespace"], metadata["name"]
@@ -74,7 +82,8 @@ class Supervisor:
             if same:
                 self._loops.pop(key).task.cancel()  # owner references clean up the rest
         elif loop and same:
-            if loop.reconciler.body["metadata"]["generation"] != metadata["generation"]:
+            before = loop.reconciler.body["metadata"]
+            if any(before.get(key) != metadata.get(key) for key in ("generation", "annotations")):
                 loop.wake.set()
             loop.reconciler.body = body
         else:

@@ -4,6 +4,7 @@ from phasewise_operator.launch import router_settings
 from phasewise_operator.manifests.metadata import FETCH, Manifest, owned, selector
 from phasewise_operator.manifests.pods import SETTINGS_FILE, Images, fetch_template, router_template
 from phasewise_operator.revision import StoredRevision
+from phasewise_operator.scaler.record import RECORD_FILE
 from phasewise_operator.spec import InferenceService
 from phasewise_wire.roles import GRPC_PORT, POOLS, Role
 
@@ -51,6 +52,11 @@ def stored_revision(service: InferenceService, revision: StoredRevision) -> Mani
         "revision": service.metadata.generation,
         "data": revision.model_dump(),
     }
+
+
+def scaler_record(service: InferenceService, text: str) -> Manifest:
+    metadata = owned(service, f"{service.name}-scaler", selector(service))
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {RECORD_FILE: text}}
 
 
 def fetch_job(service: InferenceService, revision: str, images: Images) -> Manifest:

@@ -1,16 +1,24 @@
 """What a step costs on this hardware, learned from the workers' counters."""
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 import numpy as np
-from numpy.typing import NDArray
+from pydantic import NonNegativeFloat
 
 from phasewise_operator.scaler.history import Interval
+from phasewise_operator.scaler.numeric import Floats, stored
 from phasewise_wire import metrics
 from phasewise_wire.roles import Role
 
 _RECENT_HALF_LIFE_S = 30.0
 _FIT_HALF_LIFE_S = 600.0
+_CONTEXT_HALF_LIFE_S = 600.0
+_DOUBTED_WEIGHT_S = 5.0
+_USABLE_KV = 0.9  # the rest goes to part-filled blocks and to transfers in progress
+_LIMITS = [gauge.key() for gauge in (metrics.KV_CAPACITY, metrics.MAX_BATCH, metrics.MAX_BATCH_TOKENS)]
 _RIDGE = np.diag([1e-3, 1e-6, 1e-6])  # batches that vary by 3% outweigh the first guess
 _STEP_METRICS = (metrics.STEP_SECONDS, metrics.STEPS, metrics.STEP_TOKENS, metrics.STEP_CONTEXT)
 
@@ -22,7 +30,7 @@ class StepCost:
     fixed: float
     each: float
     batch: float  # of recent steps
-    context: float  # for each token computed
+    most_batch: float  # that fits a worker
     cached: float  # prompt tokens found in the cache, for each token computed
 
     def largest_batch(self, seconds: float) -> float:
@@ -38,12 +46,17 @@ class StepFit:
 
     role: Role
     # Sums of _STEP_METRICS, and of cached tokens.
-    recent: NDArray[np.float64] = field(default_factory=lambda: np.zeros(5))
+    recent: Annotated[Floats, stored(5)] = field(default_factory=lambda: np.zeros(5))
     # Weighted least squares of a step's time on 1, its batch and its context: the sums of x x' and x y.
-    xx: NDArray[np.float64] = field(default_factory=lambda: np.zeros((3, 3)))
-    xy: NDArray[np.float64] = field(default_factory=lambda: np.zeros(3))
+    xx: Annotated[Floats, stored(3, 3)] = field(default_factory=lambda: np.zeros((3, 3)))
+    xy: Annotated[Floats, stored(3)] = field(default_factory=lambda: np.zeros(3))
+    most_context: NonNegativeFloat = (
+        0.0  # that a step has held. Shared prefixes can make it exceed the cache.
+    )
+    ran_out: bool = False  # requests have had to wait for room
+    limits: Mapping[str, NonNegativeFloat] = field(default_factory=dict)  # the workers' own, by _LIMITS
 
-    def learned(self, intervals: list[Interval]) -> "StepFit":
+    def learned(self, intervals: list[Interval], queueing: bool) -> "StepFit":
         keys = [metric.key(self.role) for metric in _STEP_METRICS]
         worked = [each for each in intervals if each.last.role is self.role and all(map(each.increase, keys))]
         if not worked:
@@ -54,20 +67,46 @@ class StepFit:
         x = sums[:, 1:4] / steps[:, None]
         elapsed = max(each.seconds for each in worked)
         decay = 0.5 ** (elapsed / _FIT_HALF_LIFE_S)
+        # Requests queue only while every worker is full, so only then can the most that fits be seen to fall.
+        fading = 0.5 ** (elapsed / _CONTEXT_HALF_LIFE_S) if queueing else 1.0
+        reported = {
+            key: [each.last.values[key] for each in worked if key in each.last.values] for key in _LIMITS
+        }
         return StepFit(
             self.role,
             self.recent * 0.5 ** (elapsed / _RECENT_HALF_LIFE_S) + sums.sum(0),
             self.xx * decay + (x.T * busy) @ x,
             self.xy * decay + (x.T * busy) @ (busy / steps),
+            max(self.most_context * fading, float(x[:, 2].max())),
+            self.ran_out or queueing,
+            {**self.limits, **{key: min(values) for key, values in reported.items() if values}},
+        )
+
+    def doubted(self) -> "StepFit":
+        """The same figures, with the weight of a few seconds' work."""
+        share = min(1.0, _DOUBTED_WEIGHT_S / max(self.xx[0, 0], 1e-9))
+        recent = self.recent * min(1.0, _DOUBTED_WEIGHT_S / max(self.recent[0], 1e-9))
+        return replace(
+            self, recent=recent, xx=self.xx * share, xy=self.xy * share, most_context=0, ran_out=False
         )
 
     def cost(self) -> StepCost | None:
         seconds, steps, tokens, context, cached = map(float, self.recent)
-        if not steps:
+        if min(seconds, steps, tokens, context, self.xx[0].min()) <= 0:
             return None
         step, batch = seconds / steps, max(tokens / steps, 1)
         fixed = min(max(self._fixed_part(), 0.0), 0.99 * step)
-        return StepCost(fixed, (step - fixed) / batch, batch, context / tokens, cached / tokens)
+        return StepCost(
+            fixed, (step - fixed) / batch, batch, self._most_batch(context / tokens), cached / tokens
+        )
+
+    def _most_batch(self, context_each: float) -> float:
+        """Where workers do not state a limit, what they have been seen to do stands for it."""
+        kv_tokens, requests, prompt_tokens = map(self.limits.get, _LIMITS)
+        if self.role is Role.PREFILL:
+            return prompt_tokens or 0.0
+        usable = _USABLE_KV * kv_tokens if kv_tokens else 0.0 if self.ran_out else math.inf
+        return min(requests or math.inf, max(usable, self.most_context) / context_each)
 
     def _fixed_part(self) -> float:
         weight = self.xx[0, 0]

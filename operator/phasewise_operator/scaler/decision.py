@@ -12,9 +12,13 @@ class Reason(StrEnum):
     IDLE = "Idle"
     DEMAND_RISING = "DemandRising"
     DEMAND_FALLING = "DemandFalling"
+    WAKING = "Waking"
     OVERLOADED = "Overloaded"
     SCALE_DOWN_DELAYED = "ScaleDownDelayed"
     AT_MAX = "AtMaxReplicas"
+    AT_BUDGET = "AtBudget"
+    HELD = "Held"
+    RECOMMEND_ONLY = "RecommendOnly"
     BOUNDS_CHANGED = "BoundsChanged"
     TARGET_UNREACHABLE = "TargetUnreachable"
     METRICS_MISSING = "MetricsMissing"
@@ -25,6 +29,8 @@ class PoolDecision:
     replicas: int
     reason: Reason
     message: str
+    advice: int | None = None  # the size that it would have with no hold, in the mode Auto
+    cold_start_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -42,3 +48,4 @@ class Decision:
     slo_met: Finding
     metrics_available: Finding
     scaling_limited: Finding
+    held: Finding

@@ -3,13 +3,15 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from phasewise_operator.scaler.observation import Sample
-from phasewise_wire.metrics import UPTIME
+from phasewise_wire.metrics import QUEUED, UPTIME
 from phasewise_wire.roles import Role
 
 STALE_AFTER_S = 150.0  # users scrape every 5 to 60 s
 _YOUNG_S = 150.0
+_JITTER = 0.9  # three scrapes at 5 s may span 14.99 s
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,11 @@ class History:
         return History(pods, frozenset(live)), added
 
     def seen(self, role: Role) -> frozenset[str]:
-        return frozenset(pod for pod in self.live if self.pods[pod][-1].role is role)
+        return self._live_by_role[role]
+
+    @cached_property
+    def _live_by_role(self) -> dict[Role, frozenset[str]]:
+        return {role: frozenset(pod for pod in self.live if self.pods[pod][-1].role is role) for role in Role}
 
     def rate(self, role: Role, key: str, window_s: float) -> float:
         """A counter's increase a second, summed over the live pods. It spans at least two scrapes."""
@@ -78,10 +84,19 @@ class History:
         latest = (self.pods[pod][-1].values for pod in self.seen(role))
         return [values[key] for values in latest if key in values]
 
+    def queued(self, pool: Role) -> float:
+        return sum(self.gauges(Role.ROUTER, QUEUED.key(pool)))
+
+    def latest(self, role: Role) -> tuple[float, float]:
+        """When the role was last scraped, and about how often it is."""
+        spans = [Interval(*self.pods[pod][-2:]) for pod in self.seen(role)]
+        newest = max((span.last.scraped_at for span in spans), default=0.0)
+        return newest, min([STALE_AFTER_S / 2, *(span.seconds for span in spans)])
+
     def _spans(self, pods: Iterable[str], window_s: float) -> Iterator[Interval]:
         for pod in sorted(pods):
             kept = self.pods[pod]
-            yield Interval(kept[_start(kept, _uptime(kept[-1]) - window_s)], kept[-1])
+            yield Interval(kept[_start(kept, _uptime(kept[-1]) - _JITTER * window_s)], kept[-1])
 
 
 def _usable(sample: Sample, now: float) -> bool:

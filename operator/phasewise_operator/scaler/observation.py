@@ -1,8 +1,9 @@
 """What the scaler is told."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from phasewise_operator.overrides import Overrides
 from phasewise_wire.roles import Role
 
 Values = Mapping[str, float]  # by Metric.key
@@ -33,3 +34,6 @@ class Observation:
     reading: Reading
     sizes: Mapping[Role, int]  # of both pools, starting replicas included
     ready: Mapping[Role, frozenset[str]]  # the names of the ready pods, routers included
+    occupied: Mapping[Role, int] = field(default_factory=dict)  # replicas with a GPU, departing ones too
+    revision: str = ""  # that serves
+    overrides: Overrides = field(default_factory=Overrides)

@@ -1,27 +1,34 @@
-"""One pool's size: demand plus headroom, at once upwards and after a delay downwards."""
+"""One pool's size: the forecast plus headroom, at once upwards and with care downwards."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from phasewise_operator.scaler.bursts import burst_size
 from phasewise_operator.scaler.decision import PoolDecision, Reason
 from phasewise_operator.scaler.demand import Demand
+from phasewise_operator.scaler.forecast import Forecast
+from phasewise_operator.scaler.headroom import Headroom, Misses
+from phasewise_operator.scaler.numeric import clamp
+from phasewise_operator.scaler.starts import Starts
 from phasewise_operator.spec import Pool
 
-_LEAST_HEADROOM, _MOST_HEADROOM = 0.5, 2.0
-_HEADROOM_RISE_S = 120.0  # to gain 1 while twice the allowed share misses
-_HEADROOM_FALL_S = 900.0  # to lose 1 while none does
-_SETTLE_S = 90.0
 _SHORTEST_DELAY_S, _LONGEST_DELAY_S = 60.0, 1800.0
+_IDLE_COLD_STARTS = 5
+_WAKING_DEMAND = 0.25  # that a season must foresee, to wake an idle pool
 
 
 @dataclass(frozen=True)
 class PoolState:
-    headroom: float = _LEAST_HEADROOM  # replicas for each square root of demand
-    cold_start_s: float = 0.0
-    starting: tuple[float, int] | None = None  # since when we have waited, and for what size
-    needs: tuple[tuple[float, int], ...] = ()  # when each size was last needed, largest first
-    short_at: float = -math.inf  # when the pool last lacked replicas
-    at: float | None = None
+    forecast: Forecast = field(default_factory=Forecast)
+    headroom: Headroom = field(default_factory=Headroom)
+    starts: Starts = field(default_factory=Starts)
+    floors: tuple[tuple[float, int], ...] = ()  # until when each size is kept
+    active_at: float | None = None  # when the pool last had work
+    advice: int | None = None  # the size that it last asked for, before any limit
+
+    @property
+    def horizon_s(self) -> float:
+        return self.starts.cold_start_s + self.forecast.window_s
 
 
 @dataclass(frozen=True)
@@ -29,87 +36,153 @@ class PoolView:
     size: int
     ready: int
     demand: Demand | None  # None: there are no metrics
+    misses: Misses
+    at: float  # of the routers' latest scrape
+    window_s: float
+    partial: bool  # some of the traffic may be missing from the demand
     blind_spot: str  # why the metrics may say too little; empty if they are whole
-    miss_ratio: float  # recent misses that replicas can cure, over those allowed
+    incurable: str  # why no size meets the target; empty if one does
+    least_if_blind: int  # with no metrics, nothing would wake the pool
+
+
+@dataclass(frozen=True)
+class Need:
+    replicas: int  # to have a cold start from now
+    keep: int  # of those that it has
+    demand: float
+    spread: float
+    evidence: str
+    idle: bool = False
+
+
+def learn(state: PoolState, view: PoolView, now: float) -> PoolState:
+    state = replace(state, starts=state.starts.observed(view.size, view.ready, now))
+    demand, forecast = view.demand, state.forecast
+    if demand is None:
+        return replace(state, active_at=now)  # unknown is not idle
+    untried = view.size and not view.ready and not state.starts.took_s  # the first worker gets to start
+    if demand.active or view.partial or untried or state.active_at is None:
+        state = replace(state, active_at=view.at)
+    elapsed = view.window_s if forecast.at is None else view.at - forecast.at
+    # The same scrape is seen many times. A clock that was set back starts a new reckoning.
+    if demand.replicas is None or -_SHORTEST_DELAY_S < elapsed < 0.5:
+        return state
+    seen = max(demand.replicas, *forecast.ahead(0)) if view.partial else demand.replicas
+    state = replace(state, forecast=forecast.observed(seen, view.at, view.window_s, state.horizon_s))
+
+    # Misses say nothing of headroom while a limit, or a start that is overdue, denies the pool its size.
+    overdue = any(now - since > 2 * state.horizon_s for since, _ in state.starts.asked)
+    advice = state.advice or 0
+    if demand.unreachable or not demand.active or (view.ready < advice and (view.size < advice or overdue)):
+        return state
+    settled = view.ready >= max(view.size, demand.replicas)
+    elapsed = clamp(elapsed, 1, view.window_s)
+    return replace(state, headroom=state.headroom.steered(view.misses, elapsed, settled))
 
 
 def size_pool(
-    state: PoolState, view: PoolView, pool: Pool, delay_s: float | None, now: float
-) -> tuple[PoolDecision, PoolState]:
-    state = _steer_headroom(state, view, now)
-    if delay_s is None:
-        delay_s = min(max(2 * state.cold_start_s, _SHORTEST_DELAY_S), _LONGEST_DELAY_S)
-    need, evidence = _need(view, state.headroom)
+    state: PoolState, view: PoolView, pool: Pool, percentile: float, delay_s: float | None, now: float
+) -> tuple[PoolDecision, Need, PoolState]:
+    """`delay_s` is the user's scale-down delay, which replaces every learned one."""
 
-    # Missing data, a queue, and having only just begun to watch are each a reason not to shrink.
-    unsure = bool(view.blind_spot) or (view.demand and view.demand.waiting) or state.at is None
-    in_use = view.size if unsure or not view.demand else math.ceil(min(view.demand.in_use, view.size))
-    floor = pool.clamp(max(need, in_use))
-    needs = (*((at, size) for at, size in state.needs if size > floor and now - at < delay_s), (now, floor))
-    replicas = pool.clamp(max(floor, min(view.size, needs[0][1])))
+    def delay(cold_starts: float) -> float:
+        learned = clamp(cold_starts * state.starts.cold_start_s, _SHORTEST_DELAY_S, _LONGEST_DELAY_S)
+        return learned if delay_s is None else delay_s
 
-    reason = _reason(view, pool, need, replicas)
+    need = _need(state, view, pool, percentile, delay(_IDLE_COLD_STARTS))
+    floors = [*(() if need.idle else state.floors), (now + (delay_s or 0), need.keep)]
+    if view.ready < view.size:  # a start is not given up for a short dip
+        floors.append((now + delay(0.5), need.replicas))
+    if state.advice is None or view.demand is None or view.partial:
+        floors.append((now + delay(2), view.size))
+    if state.forecast.fell_at is not None and delay_s is None:  # a fall that nothing foretold must last
+        floors.append((min(state.forecast.fell_at, now) + delay(1), view.size))
+    if view.blind_spot or (view.demand and view.demand.backlog):
+        floors.append((now, view.size))
+    floors = _binding(floors, view.size, now)
+
+    replicas = pool.clamp(max(need.replicas, *(size for _, size in floors)))
+    reason, evidence = _reason(view, pool, need, replicas), need.evidence
     if reason is Reason.SCALE_DOWN_DELAYED:
-        evidence += f" It shrinks once that has held for {delay_s:.0f} s with no work left over."
-    decision = PoolDecision(replicas, reason, f"{evidence} {view.blind_spot}".strip())
-    return decision, replace(_learn_cold_start(state, view.ready, replicas, now), needs=needs, at=now)
+        wait_s = floors[0][0] - now
+        evidence += f" It shrinks if that lasts another {wait_s:.0f} s." if wait_s else " Work is left over."
+    message = " ".join(filter(None, (evidence, view.incurable, view.blind_spot)))
+    decision = PoolDecision(replicas, reason, message, cold_start_s=state.starts.cold_start_s)
+    return decision, need, replace(state, floors=tuple(floors), advice=replicas)
 
 
-def _need(view: PoolView, headroom: float) -> tuple[int, str]:
+def _need(state: PoolState, view: PoolView, pool: Pool, percentile: float, idle_after_s: float) -> Need:
     """Demand is work that arrives, not work that waits, so it does not grow while replicas start."""
-    demand = view.demand
+    demand, forecast, horizon_s = view.demand, state.forecast, state.horizon_s
     if demand is None:
-        return view.size, "The size is held."
+        held = max(view.size, view.least_if_blind)
+        return Need(held, held, held, 0, "The size is held." if held == view.size else "One worker is kept.")
     if demand.replicas is None:
-        return max(view.size, view.ready + demand.waiting), demand.evidence
-    if not demand.replicas:
-        return 0, demand.evidence
-    spare = headroom * math.sqrt(demand.replicas)
-    need = math.ceil(min(demand.replicas + spare, demand.most_useful, 1e9))
-    return need, f"{demand.evidence} Demand {demand.replicas:.1f} + headroom {spare:.1f} needs {need}."
+        held = max(view.size, view.ready + demand.backlog, 1)
+        return Need(held, held, held, 0, demand.evidence)
+    *sooner, later = forecast.ahead(forecast.window_s, horizon_s / 2, horizon_s)
+    foreseen = forecast.period_s and max(*sooner, later) > _WAKING_DEMAND
+    idle_s = view.at - (state.active_at or view.at) if view.size else math.inf
+    if not demand.active and not foreseen and idle_s >= idle_after_s:
+        return Need(0, 0, 0, 0, demand.evidence, idle=True)
+
+    spreads, spread = state.headroom.spreads(percentile, horizon_s), forecast.spread(later)
+    size = later + spreads * spread
+    cycle = f", on a cycle of {forecast.period_s / 60:.0f} min" if forecast.period_s else ""
+    evidence = (
+        f"{demand.evidence} Demand is {demand.replicas:.2f} now, and {later:.2f} in {horizon_s:.0f} s{cycle}."
+        f" {later:.2f} + headroom {spreads:.2f} x spread {spread:.2f} = {size:.2f}."
+    )
+    if view.misses.charged > 2 * view.misses.allowed and demand.replicas - spread > max(later, view.size):
+        size = max(size, demand.replicas)
+        evidence += " Requests miss, so it needs no less than the demand now."
+    bursts = (
+        0.0 if forecast.period_s else burst_size(forecast.seasons[0], forecast.window_s, 1 - percentile / 100)
+    )
+    if bursts > max(size, 1):
+        size, evidence = bursts, f"{evidence} The last hour's bursts needed {bursts:.2f}."
+    # A replica goes only when it is surplus by a margin, which is wider where it takes longer to get back.
+    peak, margin = max(*sooner, later), 0.15 + math.sqrt(horizon_s) / 100
+    keep = max(size, peak + (spreads + margin) * forecast.spread(peak), demand.in_use)
+    most = math.inf if foreseen else max(1.0, demand.streams_each * max(peak, bursts) - 0.1)
+    if most < size:
+        evidence += f" There are streams for only {math.ceil(most)}."
+    replicas, kept = (
+        math.ceil(clamp(min(each, most), 1, 1e9)) + pool.spare_replicas for each in (size, keep)
+    )
+    if pool.spare_replicas:
+        evidence += f" {pool.spare_replicas} spare."
+    evidence += f" It needs {replicas}" + (
+        f", and keeps up to {kept}." if replicas < min(kept, view.size) else "."
+    )
+    return Need(replicas, kept, later, spread, evidence)
 
 
-def _reason(view: PoolView, pool: Pool, need: int, replicas: int) -> Reason:
+def _binding(floors: list[tuple[float, int]], most: int, now: float) -> list[tuple[float, int]]:
+    """Those that no larger and longer one covers, largest first. A floor never grows a pool."""
+    binding: list[tuple[float, int]] = []
+    for size, until in sorted(((min(size, most), until) for until, size in floors), reverse=True):
+        if until >= now and (not binding or until > binding[-1][0]):
+            binding.append((until, size))
+    return binding
+
+
+def _reason(view: PoolView, pool: Pool, need: Need, replicas: int) -> Reason:
     demand = view.demand
     if view.size != pool.clamp(view.size):
         return Reason.BOUNDS_CHANGED
-    if demand is None or (view.blind_spot and need < view.size):
+    if demand is None or (view.blind_spot and need.replicas < view.size):
         return Reason.METRICS_MISSING
-    if need > pool.max_replicas:
+    if need.replicas > pool.max_replicas:
         return Reason.AT_MAX
-    if replicas > view.size or (replicas == need and need > max(view.ready, pool.min_replicas)):
+    if replicas > view.size or replicas == need.replicas > max(view.ready, pool.min_replicas):
+        if not view.ready:
+            return Reason.WAKING
         return Reason.OVERLOADED if demand.replicas is None else Reason.DEMAND_RISING
-    if replicas > pool.clamp(need) and replicas == view.size:
+    if replicas == view.size > pool.clamp(need.keep):
         return Reason.SCALE_DOWN_DELAYED
-    if demand.replicas == 0:
+    if not demand.active and (need.idle or replicas == pool.clamp(1)):
         return Reason.IDLE
     if replicas < view.size:
         return Reason.DEMAND_FALLING
-    return Reason.TARGET_UNREACHABLE if demand.unreachable else Reason.STEADY
-
-
-def _learn_cold_start(state: PoolState, ready: int, size: int, now: float) -> PoolState:
-    if state.starting is None:
-        return replace(state, starting=(now, ready + 1)) if ready < size else state
-    since, awaited = state.starting
-    if ready >= awaited:
-        # One quick start on a warm node says little about the next.
-        return replace(state, cold_start_s=max(now - since, 0.8 * state.cold_start_s), starting=None)
-    return state if size >= awaited else replace(state, starting=None)
-
-
-def _steer_headroom(state: PoolState, view: PoolView, now: float) -> PoolState:
-    """Misses while the pool lacks replicas, or clears what queued up then, say nothing of headroom."""
-    demand, elapsed = view.demand, 0.0 if state.at is None else min(max(now - state.at, 0.0), 60.0)
-    if demand is None or demand.replicas is None:
-        return state
-    clearing = demand.waiting and state.short_at == state.at
-    if clearing or view.ready < max(view.size, demand.replicas):
-        return replace(state, short_at=now)
-    if view.miss_ratio <= 1:
-        change = (view.miss_ratio - 1) * elapsed / _HEADROOM_FALL_S
-    elif now - state.short_at > _SETTLE_S and not demand.unreachable:
-        change = min(view.miss_ratio - 1, 1) * elapsed / _HEADROOM_RISE_S
-    else:
-        return state
-    return replace(state, headroom=min(max(state.headroom + change, _LEAST_HEADROOM), _MOST_HEADROOM))
+    return Reason.TARGET_UNREACHABLE if view.incurable else Reason.STEADY

@@ -1,25 +1,35 @@
 """The scaler's one entry point."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from phasewise_operator.scaler import verdicts
+from phasewise_operator.scaler import limits, verdicts
+from phasewise_operator.scaler.budget import Claim
 from phasewise_operator.scaler.costs import StepFit
-from phasewise_operator.scaler.decision import Decision, Finding, PoolDecision, Reason
-from phasewise_operator.scaler.demand import LENGTH_WINDOW_S, decode_demand, prefill_demand
+from phasewise_operator.scaler.decision import Decision
+from phasewise_operator.scaler.demand import LENGTH_WINDOW_S, RATE_WINDOW_S, decode_demand, prefill_demand
 from phasewise_operator.scaler.history import STALE_AFTER_S, History
 from phasewise_operator.scaler.observation import Observation
-from phasewise_operator.scaler.sizing import PoolState, PoolView, size_pool
+from phasewise_operator.scaler.sizing import PoolState, PoolView, learn, size_pool
 from phasewise_operator.schema import seconds
 from phasewise_operator.spec import Spec
 from phasewise_wire.roles import POOLS, Role
 
 
 @dataclass(frozen=True)
-class ScalerState:
-    history: History = field(default_factory=History)
+class Learned:
+    """What outlives the process. record.py stores it."""
+
+    revision: str = ""  # that it was learned on
+    relearned: str = ""  # the last request to relearn that was obeyed
     fits: Mapping[Role, StepFit] = field(default_factory=lambda: {role: StepFit(role) for role in POOLS})
     pools: Mapping[Role, PoolState] = field(default_factory=lambda: dict.fromkeys(POOLS, PoolState()))
+
+
+@dataclass(frozen=True)
+class ScalerState:
+    learned: Learned = field(default_factory=Learned)
+    history: History = field(default_factory=History)
     unseen: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -27,47 +37,83 @@ def decide(
     state: ScalerState, observation: Observation, spec: Spec, now: float
 ) -> tuple[Decision, ScalerState]:
     """Size both pools. Call it as often as you like: nothing in it counts calls."""
+    learned = _still_valid(state.learned, observation)
     keep_s = max(seconds(spec.slo.window), LENGTH_WINDOW_S, STALE_AFTER_S)
     history, intervals = state.history.extended(observation.reading.samples, now, keep_s)
-    fits = {role: fit.learned(intervals) for role, fit in state.fits.items()}
     unseen = verdicts.unseen_pods(state.unseen, history, observation, now)
-    demands = {
-        Role.PREFILL: prefill_demand(history, fits[Role.PREFILL].cost(), spec.slo.ttft.seconds),
-        Role.DECODE: decode_demand(history, fits[Role.DECODE].cost(), spec.slo.itl.seconds, now),
-    }
-    delay = spec.scaling.scale_down_delay
+    delay_s = seconds(spec.scaling.scale_down_delay) if spec.scaling.scale_down_delay else None
 
-    decisions, pools = {}, {}
+    fits, pools, asked, claims = {}, {}, {}, {}
     for role in POOLS:
-        view = PoolView(
-            size=observation.sizes[role],
-            ready=len(observation.ready[role]),
-            demand=demands[role] if history.seen(Role.ROUTER) else None,
-            blind_spot=_blind_spot(history, observation, unseen, role),
-            miss_ratio=verdicts.miss_ratio(history, spec.slo, role, now),
-        )
-        decisions[role], pools[role] = size_pool(
-            state.pools[role], view, spec.pool(role), seconds(delay) if delay else None, now
-        )
+        fits[role] = learned.fits[role].learned(intervals, history.queued(role) > 0)
+        view = _view(role, history, fits[role], observation, unseen, spec, now)
+        pool = learn(learned.pools[role], view, now)
+        if spec.scaling.only_recommends and pool.advice is not None:  # advice follows on from earlier advice
+            demand = view.demand and replace(view.demand, backlog=False)
+            view = replace(view, size=pool.advice, ready=pool.advice, demand=demand)
+        percentile = spec.slo.of(verdicts.SLO_OF[role]).percentile
+        asked[role], need, pools[role] = size_pool(pool, view, spec.pool(role), percentile, delay_s, now)
+        pinned = view.size if view.blind_spot else 0
+        claims[role] = Claim(asked[role].replicas, view.size, pinned, need.demand, need.spread)
+
+    decisions, limited = limits.limit(asked, claims, observation, spec, now)
+    for role, pool in pools.items():
+        pools[role] = replace(pool, starts=pool.starts.resized(decisions[role].replicas, now))
     decision = Decision(
         decisions,
         verdicts.slo_met(history, spec.slo, now),
         verdicts.metrics_available(history, observation, unseen, now),
-        _scaling_limited(decisions),
+        limited,
+        limits.held(observation.overrides, decisions, now),
     )
-    return decision, ScalerState(history, fits, pools, unseen)
+    return decision, ScalerState(replace(learned, fits=fits, pools=pools), history, unseen)
 
 
-def _blind_spot(history: History, observation: Observation, unseen: Mapping[str, float], role: Role) -> str:
-    if observation.reading.error:
-        return observation.reading.error
-    if not history.seen(Role.ROUTER):
-        return "There are no metrics from the routers."
-    pods = sorted(unseen.keys() & (observation.ready[role] | observation.ready[Role.ROUTER]))
-    return f"It will not shrink while there are no metrics from {pods[0]}." if pods else ""
+def _still_valid(learned: Learned, observation: Observation) -> Learned:
+    revision, relearn = observation.revision or learned.revision, observation.overrides.relearn
+    if relearn and relearn != learned.relearned:
+        return Learned(revision, relearn)
+    if learned.revision in ("", revision):
+        return replace(learned, revision=revision)
+    # The traffic is the same as before, and the old figures are the best guess until new ones come.
+    pools = {
+        role: replace(pool, headroom=pool.headroom.doubted(), starts=pool.starts.doubted())
+        for role, pool in learned.pools.items()
+    }
+    fits = {role: fit.doubted() for role, fit in learned.fits.items()}
+    return replace(learned, revision=revision, fits=fits, pools=pools)
 
 
-def _scaling_limited(decisions: Mapping[Role, PoolDecision]) -> Finding:
-    if capped := [f"{role}.maxReplicas" for role in POOLS if decisions[role].reason is Reason.AT_MAX]:
-        return Finding(True, Reason.AT_MAX, f"The demand needs more than {' and '.join(capped)}.")
-    return Finding(False, "WithinBounds", "Both pools may have the size that they need.")
+def _view(
+    role: Role,
+    history: History,
+    fit: StepFit,
+    observation: Observation,
+    unseen: Mapping[str, float],
+    spec: Spec,
+    now: float,
+) -> PoolView:
+    if role is Role.PREFILL:
+        demand = prefill_demand(history, fit.cost(), spec.slo.ttft.seconds, len(observation.ready[role]))
+    else:
+        demand = decode_demand(history, fit.cost(), spec.slo.itl.seconds, now)
+    routers, error = history.seen(Role.ROUTER), observation.reading.error
+    missing = sorted(unseen.keys() & (observation.ready[role] | observation.ready[Role.ROUTER]))
+    if error or not routers:
+        blind_spot = error or "There are no metrics from the routers."
+    else:
+        blind_spot = f"It will not shrink while there are no metrics from {missing[0]}." if missing else ""
+    misses, incurable = verdicts.charge(history, spec.slo, role, now)
+    at, interval_s = history.latest(Role.ROUTER)
+    return PoolView(
+        size=observation.sizes[role],
+        ready=len(observation.ready[role]),
+        demand=demand if routers else None,
+        misses=misses,
+        at=at,
+        window_s=max(RATE_WINDOW_S, interval_s),
+        partial=not observation.ready[Role.ROUTER] <= routers,
+        blind_spot=blind_spot,
+        incurable=demand.unreachable or incurable,
+        least_if_blind=int(role is Role.DECODE),
+    )

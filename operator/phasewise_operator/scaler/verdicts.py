@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from phasewise_operator.scaler.decision import Finding
+from phasewise_operator.scaler.demand import RATE_WINDOW_S
+from phasewise_operator.scaler.headroom import Misses
 from phasewise_operator.scaler.history import STALE_AFTER_S, History
 from phasewise_operator.scaler.observation import Observation
 from phasewise_operator.schema import seconds
@@ -11,21 +13,39 @@ from phasewise_wire import metrics
 from phasewise_wire.metrics import Slo, Stage
 from phasewise_wire.roles import Role
 
-_RECENT_S = 30.0
+SLO_OF = {Role.PREFILL: Slo.TTFT, Role.DECODE: Slo.ITL}
 # The misses that more replicas can cure. A prompt that is too long for the target alone is not one.
 _CURABLE = {
-    Role.PREFILL: {Slo.TTFT: [Stage.PREFILL_QUEUE]},
-    Role.DECODE: {Slo.ITL: [Stage.DECODE_QUEUE, Stage.DECODE], Slo.TTFT: [Stage.DECODE_QUEUE]},
+    Role.PREFILL: [(Slo.TTFT, Stage.PREFILL_QUEUE)],
+    Role.DECODE: [(Slo.ITL, Stage.DECODE_QUEUE), (Slo.ITL, Stage.DECODE), (Slo.TTFT, Stage.DECODE_QUEUE)],
 }
+_INCURABLE = {
+    Role.PREFILL: {
+        Stage.PREFILL: "their own prompts take too long, or fail",
+        Stage.PREPARATION: "they take too long to read and tokenize",
+        Stage.TRANSFER: "KV moves so slowly that decode computes their prompts",
+        Stage.COLD_START: "they find the pools at zero",
+    },
+    Role.DECODE: {Stage.TRANSFER: "their KV moves too slowly"},
+}
+_LEAST_ALLOWANCE = 0.25
 
 
-def miss_ratio(history: History, targets: Targets, role: Role, now: float) -> float:
-    """The pool's recent misses over those allowed. With few requests, one miss is allowed."""
-    ratios = []
-    for slo, stages in _CURABLE[role].items():
-        judged, missed = _counts(history, slo, stages, _RECENT_S, now)
-        ratios.append(missed / max(judged * targets.of(slo).allowed_misses, 1))
-    return max(ratios)
+def charge(history: History, targets: Targets, role: Role, now: float) -> tuple[Misses, str]:
+    """The pool's latest misses, and why replicas cannot meet its target, if they cannot."""
+    slo, causes, window_s = SLO_OF[role], _INCURABLE[role], seconds(targets.window)
+    share, (judged, lost) = targets.of(slo).allowed_misses, _counts(history, slo, causes, window_s, now)
+    used, incurable = lost / max(judged * share, 1), ""
+    if used > 1:
+        cause = causes[max(causes, key=lambda stage: _counts(history, slo, [stage], window_s, now)[1])]
+        incurable = f"Replicas cannot help the {lost / max(judged, lost):.0%} that miss because {cause}."
+    # Misses that no replica cures leave less for the rest, unless they alone break the target.
+    allowed = history.rate(Role.ROUTER, metrics.JUDGED.key(slo), RATE_WINDOW_S) * share
+    allowed *= 1 if incurable else max(1 - used, _LEAST_ALLOWANCE)
+    charged = sum(
+        history.rate(Role.ROUTER, metrics.MISSES.key(*each), RATE_WINDOW_S) for each in _CURABLE[role]
+    )
+    return Misses(allowed, charged), incurable
 
 
 def slo_met(history: History, targets: Targets, now: float) -> Finding:
@@ -72,8 +92,8 @@ def metrics_available(
                 f"No series for {len(overdue)} {role} pods, such as {min(overdue)}, match {reading.selector}."
             )
             return Finding(False, "SeriesMissing", message)
-    if all(map(history.seen, Role)):
-        return Finding(True, "Scraped", "The routers and both pools are scraped.")
+    if all(history.seen(role) or observation.sizes.get(role) == 0 for role in Role):
+        return Finding(True, "Scraped", "The routers and the workers are scraped.")
     return Finding(None, "AwaitingScrape", "Waiting for the first scrapes of ready pods.")
 
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
 
 import requests
@@ -41,9 +41,10 @@ class PrometheusSource:
         selector = f"{{{_matchers(ours | self._matchers)}}}"
         return Reading(self._samples.get(f"{namespace}/{service}", ()), self._error, selector)
 
-    async def run(self) -> None:
+    async def run(self, on_poll: Callable[[], None] = lambda: None) -> None:
         while True:
             await self.poll()
+            on_poll()
             await asyncio.sleep(POLL_S)
 
     async def poll(self) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from dataclasses import replace
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,10 +14,19 @@ from phasewise_operator.signals.series import SIGNALS, Series, samples_by_servic
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 
 
-def parse_series(text: str) -> list[Series]:
-    wanted = "\n".join(line for line in text.splitlines() if line.partition("{")[0] in SIGNALS)
+def parse_series(text: str, names: Container[str] = SIGNALS) -> list[Series]:
+    wanted = "\n".join(line for line in text.splitlines() if line.partition("{")[0] in names)
     families = text_string_to_metric_families(wanted)
     return [(sample.name, sample.labels, sample.value) for family in families for sample in family.samples]
+
+
+async def with_routers(
+    reading: Reading, http: aiohttp.ClientSession, routers: Iterable[str], service: str
+) -> Reading:
+    """While Prometheus is down, the routers' own counters stand in. The error stays, so no pool shrinks."""
+    if not reading.error:
+        return reading
+    return replace(reading, samples=(await scrape(http, routers, service)).samples)
 
 
 async def scrape(http: aiohttp.ClientSession, addresses: Iterable[str], service: str) -> Reading:

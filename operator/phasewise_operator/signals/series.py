@@ -7,7 +7,10 @@ from phasewise_operator.scaler.observation import Sample
 from phasewise_wire import metrics
 from phasewise_wire.roles import Identity, Role
 
-SIGNALS = {metric.name: metric for metric in metrics.ALL if metric.kind != "histogram"}
+_OUTPUTS = (metrics.RECOMMENDED, metrics.DESIRED)
+SIGNALS = {
+    metric.name: metric for metric in metrics.ALL if metric.kind != "histogram" and metric not in _OUTPUTS
+}
 AGE = "phasewise_scrape_age_seconds"  # worked out by the query; no process exports it
 
 Series = tuple[str, Mapping[str, str], float]  # name, labels, value

@@ -1,0 +1,100 @@
+"""`phasewise hold` and `phasewise relearn`."""
+
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from phasewise_cli.commands.options import DURATION, options
+
+_SIZE = click.IntRange(0, 10_000)
+_LONGEST_HOLD_S = 30 * 24 * 3600
+
+
+def _check_name(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not re.fullmatch(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?", value):
+        raise click.BadParameter("must be small letters, digits and hyphens")
+    return value
+
+
+_target = options(
+    click.argument("name", required=False, callback=_check_name),
+    click.option("-n", "--namespace", callback=_check_name, help="The namespace.  [default: the context's]"),
+    click.option("--context", help="The kubeconfig context.  [default: the current one]"),
+    click.option("--kubeconfig", help="The kubeconfig file.  [default: as for kubectl]"),
+    click.option(
+        "--state-dir",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        help="Act on the `phasewise up` that uses this folder, and not on a cluster.",
+    ),
+)
+
+
+@click.command(
+    short_help="Pin a pool's size until an expiry.", epilog="Example: phasewise hold chat --decode 6 --for 2h"
+)
+@click.option("--prefill", type=_SIZE, help="Hold the prefill pool at this size.")
+@click.option("--decode", type=_SIZE, help="Hold the decode pool at this size.")
+@click.option("--for", "duration", type=DURATION, default="1h", help="How long to hold.")
+@click.option("--release", is_flag=True, help="End every hold now.")
+@_target
+def hold(prefill: int | None, decode: int | None, duration: float, release: bool, **target: Any) -> None:
+    """Pin the size of a pool of the service NAME, until an expiry.
+
+    With neither --prefill nor --decode, both pools keep their present size. The hold is an annotation,
+    so GitOps tools do not undo it. The condition Held shows it.
+    """
+    from phasewise_cli.annotations import Snapshot, annotate
+    from phasewise_cli.errors import InputError
+    from phasewise_operator.overrides import HOLD, Hold, timestamp
+    from phasewise_wire.roles import POOLS
+
+    sizes = {role: size for role, size in zip(POOLS, (prefill, decode), strict=True) if size is not None}
+    if release:
+        if sizes:
+            raise click.UsageError("--release takes no size")
+        name = annotate(lambda _: dict.fromkeys(HOLD.values()), **target)
+        click.echo(f"{name} is no longer held.")
+        return
+    if not 1 <= duration <= _LONGEST_HOLD_S:
+        raise click.BadParameter("must be from 1s to 720h", param_hint="--for")
+    until = time.time() + duration
+
+    def holds(found: Snapshot) -> dict[str, str | None]:
+        if not sizes:
+            sizes.update({role: pool.desired_replicas for role in POOLS if (pool := found.status.pool(role))})
+        if not sizes:
+            raise InputError("the service has no status yet: give --prefill or --decode")
+        for role, size in sizes.items():
+            if size != (allowed := found.spec.pool(role)).clamp(size):
+                bounds = f"{allowed.min_replicas} to {allowed.max_replicas}"
+                raise InputError(f"--{role} {size} is outside {role}.minReplicas and maxReplicas: {bounds}")
+        if field := found.spec.over_budget(
+            {role: found.spec.pool(role).min_replicas for role in POOLS} | sizes
+        ):
+            raise InputError(f"pools of that size would exceed {field}")
+        return {HOLD[role]: Hold(size, until).annotation() for role, size in sizes.items()}
+
+    name = annotate(holds, **target)
+    held = " and ".join(f"{role} at {size}" for role, size in sizes.items())
+    click.echo(f"{name} holds {held} until {timestamp(until)}.")
+
+
+@click.command(
+    short_help="Drop what the scaler has learned.", epilog="Example: phasewise relearn chat -n team"
+)
+@_target
+def relearn(**target: Any) -> None:
+    """Drop what the scaler has learned about the service NAME.
+
+    That is its costs, cold starts, forecasts and headroom. Neither pool shrinks for the first few minutes.
+    """
+    from datetime import UTC, datetime
+
+    from phasewise_cli.annotations import annotate
+    from phasewise_operator.overrides import RELEARN
+
+    name = annotate(lambda _: {RELEARN: datetime.now(UTC).isoformat()}, **target)
+    click.echo(f"{name} is learning anew.")

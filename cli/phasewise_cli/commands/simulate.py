@@ -1,0 +1,99 @@
+"""`phasewise simulate`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from phasewise_cli.commands.options import BANDWIDTH, DURATION, FILE, queue_policy, resource_file
+from phasewise_engine.simulated.profiles import PROFILES
+
+_POLICIES = ("phasewise", "fixed", "hpa")
+_CHART_KINDS = (".svg", ".png", ".pdf")
+
+
+@click.command(
+    short_help="Show what a spec would have done with a trace.",
+    epilog="Example: phasewise simulate -f examples/simulated.yaml --trace requests.csv --chart run.svg",
+)
+@resource_file
+@click.option("--trace", type=FILE, required=True, help="Azure CSV, Mooncake JSONL, or time,input,output.")
+@click.option(
+    "--profile",
+    type=click.Choice(sorted(PROFILES)),
+    help="The workers' speed.  [default: engine.simulated.profile, or h200-llama-8b]",
+)
+@click.option(
+    "--cold-start",
+    type=DURATION,
+    help="How long a new worker takes.  [default: engine.simulated.startupDelay; 2m for a real engine]",
+)
+@click.option(
+    "--kv-bandwidth",
+    type=BANDWIDTH,
+    help="Of each prefill worker, such as 1.1GB/s.  [default: engine.simulated.kvBandwidth, or free]",
+)
+@click.option("--scrape-interval", type=DURATION, default="5s", help="How often Prometheus scrapes.")
+@queue_policy
+@click.option(
+    "--from-minimum", is_flag=True, help="Start at minReplicas, and not sized for the trace's opening."
+)
+@click.option(
+    "--policy",
+    "policies",
+    type=click.Choice(_POLICIES),
+    multiple=True,
+    help="Run only this one. May be repeated.  [default: all]",
+)
+@click.option("--sweep", is_flag=True, help="Also show the cost at targets from half to twice the spec's.")
+@click.option(
+    "--chart",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Draw an SVG, PNG or PDF file.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def simulate(
+    file: Path,
+    trace: Path,
+    profile: str | None,
+    cold_start: float | None,
+    kv_bandwidth: float | None,
+    scrape_interval: float,
+    wait_bound: float,
+    lend: bool,
+    from_minimum: bool,
+    policies: tuple[str, ...],
+    sweep: bool,
+    chart: Path | None,
+    as_json: bool,
+) -> None:
+    """Replay a trace through the scaler and the router's queue policy, against a model of the workers.
+
+    It reports attainment, GPU-hours and cost, beside the best fixed size and an HPA-style rule.
+    """
+    from phasewise_cli.resource_file import read_service
+    from phasewise_cli.simulate import compare, report
+    from phasewise_cli.simulate.scenario import Scenario, engine_options
+    from phasewise_cli.traces import load_trace
+    from phasewise_router.dispatch import QueuePolicy
+
+    if not 1 <= scrape_interval <= 60:
+        raise click.BadParameter("must be from 1s to 60s", param_hint="--scrape-interval")
+    if chart and (chart.suffix.lower() not in _CHART_KINDS or not chart.parent.is_dir()):
+        message = f"must end in one of {', '.join(_CHART_KINDS)}, in a folder that exists"
+        raise click.BadParameter(message, param_hint="--chart")
+    service = read_service(file)
+    options = engine_options(service, profile=profile, startup_delay=cold_start, kv_bandwidth=kv_bandwidth)
+    policy = QueuePolicy(wait_bound, lend)
+    scenario = Scenario(service, load_trace(trace), options, policy, scrape_interval, from_minimum)
+
+    runs = compare.run_policies(scenario, [name for name in _POLICIES if name in policies or not policies])
+    results = report.describe(scenario)
+    results["policies"] = {name: report.summarize(run, scenario) for name, run in runs.items()}
+    if sweep:
+        results["sweep"] = compare.sweep(scenario, runs.get("phasewise"))
+    click.echo(json.dumps(results, indent=2) if as_json else report.render(results))
+    if chart:
+        from phasewise_cli.simulate.chart import draw
+
+        draw(scenario, runs, results.get("sweep", []), chart)

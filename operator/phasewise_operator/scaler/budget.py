@@ -1,0 +1,61 @@
+"""Shares a budget between the pools."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from phasewise_operator.spec import Spec
+from phasewise_wire.roles import POOLS, Role
+
+Sizes = Mapping[Role, int]
+
+_INCUMBENT = 0.03  # moving a replica costs a cold start, so it must save this share of the work more
+
+
+@dataclass(frozen=True)
+class Claim:
+    wanted: int
+    size: int
+    pinned: int  # so many are not given up to the other pool
+    demand: float
+    spread: float
+
+    def shortfall(self, replicas: int) -> float:
+        """The share of the work that so many would leave undone, if demand is normally distributed."""
+        spread, normal = max(self.spread, 0.01), NormalDist()
+        excess = (self.demand - replicas) / spread
+        return spread * (normal.pdf(excess) + excess * normal.cdf(excess)) / max(self.demand, spread)
+
+
+def share(claims: Mapping[Role, Claim], spec: Spec) -> Sizes:
+    """A request needs both pools, so each replica goes to the one that would leave more work undone."""
+    wanted = {role: claim.wanted for role, claim in claims.items()}
+    if not spec.over_budget(wanted):
+        return wanted
+
+    def urgency(role: Role) -> tuple[float, ...]:
+        claim, has = claims[role], sizes[role]
+        alone = role is Role.DECODE and not has  # decode can serve without prefill, but not the reverse
+        return alone, has < claim.pinned, claim.shortfall(has) + _INCUMBENT * (has < claim.size)
+
+    sizes = {role: spec.pool(role).min_replicas for role in POOLS}
+    while open_to := [
+        role for role in POOLS if sizes[role] < wanted[role] and _fits_another(sizes, role, spec)
+    ]:
+        sizes[max(open_to, key=urgency)] += 1
+    return sizes
+
+
+def when_free(granted: Sizes, sizes: Sizes, occupied: Sizes, spec: Spec) -> Sizes:
+    """A pool grows only into what is free now. A replica that was told to leave may still hold its GPU."""
+    taken = {role: max(occupied.get(role, 0), sizes[role]) for role in POOLS}
+    now = {role: spec.pool(role).clamp(min(sizes[role], granted[role])) for role in POOLS}
+    taken = {role: taken[role] + max(0, now[role] - sizes[role]) for role in POOLS}
+    for role in reversed(POOLS):
+        while now[role] < granted[role] and _fits_another(taken, role, spec):
+            now[role], taken[role] = now[role] + 1, taken[role] + 1
+    return now
+
+
+def _fits_another(sizes: Sizes, role: Role, spec: Spec) -> bool:
+    return not spec.over_budget({**sizes, role: sizes[role] + 1})

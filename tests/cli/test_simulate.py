@@ -1,0 +1,165 @@
+"""`phasewise simulate`."""
+
+import json
+import math
+import random
+
+import pytest
+from click.testing import CliRunner
+
+from phasewise_cli.main import main
+from tests.support.files import public_trace
+from tests.support.resources import SIMULATED, resource
+
+POOL = {"gpus": 2, "costPerHour": 5, "maxReplicas": 16}
+
+
+def swinging(seconds=1800, mean=20):
+    draws, now, rows = random.Random(0), 0.0, []
+    while now < seconds:
+        rows.append((now, draws.randrange(200, 2000), draws.randrange(20, 300)))
+        now += draws.expovariate(mean * (1 - 0.7 * math.cos(2 * math.pi * now / seconds)))
+    return rows
+
+
+@pytest.fixture
+def invoke(tmp_path):
+    def run(trace, *flags, **spec):
+        file = tmp_path / "service.json"
+        file.write_text(json.dumps(resource(**{"engine": SIMULATED, "prefill": POOL, "decode": POOL} | spec)))
+        if isinstance(trace, list):
+            (tmp_path / "trace.csv").write_text(
+                "time,input,output\n" + "".join(f"{t},{i},{o}\n" for t, i, o in trace)
+            )
+            trace = tmp_path / "trace.csv"
+        return CliRunner().invoke(main, ["simulate", f"--file={file}", f"--trace={trace}", *flags])
+
+    return run
+
+
+@pytest.fixture
+def simulate(invoke):
+    def run(trace, *flags, policy="phasewise", **spec):
+        result = invoke(trace, "--json", f"--policy={policy}", *flags, **spec)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)["policies"][policy]
+
+    return run
+
+
+def fixed(prefill, decode):
+    return {
+        role: POOL | {"minReplicas": n, "maxReplicas": n}
+        for role, n in (("prefill", prefill), ("decode", decode))
+    }
+
+
+def test_one_request_takes_what_the_profile_says_and_pools_are_paid_for(simulate):
+    result = simulate([(0, 3000, 101), (3600, 3000, 101)], **fixed(1, 2))
+    assert result["ttft"]["longestSeconds"] == pytest.approx(
+        (2 * 24.4 + 0.0805 * 3000 + 2.28e-6 * 3000**2) / 1000
+    )
+    assert result["itl"]["longestSeconds"] == pytest.approx((14.2 + 0.0714 + 1.74e-4 * 3050) / 1000, rel=1e-3)
+    assert (result["replicaHours"], result["gpuHours"], result["cost"]) == pytest.approx((3, 6, 15))
+
+
+def test_the_scaler_holds_a_swinging_load_for_less_than_both_rivals(invoke, simulate):
+    trace = swinging()
+    ours, best, hpa = json.loads(invoke(trace, "--json", "--cold-start=30s").stdout)["policies"].values()
+    assert ours["sloMet"]
+    assert best["sloMet"]
+    assert ours["cost"] < min(best["cost"], hpa["cost"])
+    prefill, decode = best["prefill"]["maxReplicas"], best["decode"]["maxReplicas"]
+    for fewer in (fixed(prefill - 1, decode), fixed(prefill, decode - 1)):
+        assert not simulate(trace, **fewer)["sloMet"]
+
+
+@pytest.mark.parametrize("scrape", ["30s", "60s"])
+def test_the_targets_hold_at_slow_scrapes(simulate, scrape):
+    assert simulate(swinging(3600), f"--scrape-interval={scrape}", "--cold-start=60s")["sloMet"]
+
+
+def test_burst_measures_halve_the_misses_on_the_code_trace_within_their_wait_bound(simulate):
+    trace, spec = (
+        public_trace("AzureLLMInferenceTrace_code.csv"),
+        {"slo": {"ttft": {"target": "3s"}}, **fixed(3, 1)},
+    )
+    first_come, ours = simulate(trace, "--wait-bound=0", "--no-lend", **spec), simulate(trace, **spec)
+    assert 0 < ours["ttft"]["misses"] <= first_come["ttft"]["misses"] / 2
+    assert ours["ttft"]["longestSeconds"] <= 30
+    assert ours["prefillsOnDecode"]["lent"] > 0
+    assert ours["itl"]["attainment"] > 0.99
+
+
+def test_a_slow_link_breaks_itl_and_skipping_the_transfer_mends_it(simulate):
+    trace, spec = [(2 * n, 2000, 10) for n in range(300)], {"slo": {"ttft": {"target": "3s"}}, **fixed(1, 1)}
+    moved = simulate(trace, "--kv-bandwidth=1GB/s", "--no-lend", **spec)
+    assert moved["itl"]["missesByStage"] == {"transfer": 300}
+    assert moved["itl"]["longestSeconds"] == pytest.approx(2000 * 320 * 1024 / 1e9 / 9 + 0.0146, rel=0.01)
+    assert simulate(trace, "--kv-bandwidth=1GB/s", **spec)["sloMet"]
+
+
+def test_pools_at_zero_cost_nothing_and_the_next_request_waits_for_a_start(simulate):
+    asleep = POOL | {"minReplicas": 0}
+    result = simulate([(0, 100, 10), (7200, 100, 10)], "--cold-start=40s", prefill=asleep, decode=asleep)
+    assert result["replicaHours"] < 0.2
+    assert result["ttft"]["missesByStage"] == {"cold_start": 1}
+    assert 40 < result["ttft"]["longestSeconds"] < 47
+
+
+def test_overload_is_refused_and_counted_and_the_budget_holds(simulate, invoke):
+    trace = [(n / 200, 4000, 50) for n in range(12_000)] + [(61, 200_000, 5)]
+    result = simulate(trace, budget={"maxGPUs": 6})
+    assert result["refused"] > 5000
+    assert result["ttft"]["attainment"] < 0.1
+    assert result["gpuHours"] <= 6 * 61 / 3600 + 1e-9
+    table = invoke(trace, budget={"maxGPUs": 6}).stdout
+    assert "No fixed size within the bounds" in table
+    assert "1 requests exceed the context limit" in table
+
+
+def test_the_mooncake_trace_is_read_in_ms_and_its_shared_prefixes_save_work(simulate, tmp_path):
+    trace, spec = (
+        public_trace("mooncake_conversation_trace.jsonl"),
+        {"slo": {"ttft": {"target": "1s"}}, **fixed(3, 2)},
+    )
+    rows = [json.loads(line) for line in trace.read_text().splitlines()]
+    plain = [(row["timestamp"] / 1000, row["input_length"], row["output_length"]) for row in rows]
+    shared, unshared = (simulate(each, "--profile=h200-llama-8b", **spec) for each in (trace, plain))
+    assert shared["replicaHours"] == unshared["replicaHours"] == pytest.approx(5 * plain[-1][0] / 3600)
+    assert shared["ttft"]["misses"] < 0.9 * unshared["ttft"]["misses"]
+
+
+def test_the_table_the_sweep_and_the_chart_say_that_they_are_simulated(invoke, tmp_path):
+    flags = (swinging(600), "--sweep", f"--chart={tmp_path / 'run.svg'}")
+    table = invoke(*flags).stdout
+    for text in (
+        "Simulated h100x2-llama-70b",
+        "transfer is free",
+        "Best fixed size",
+        "HPA at 70%",
+        "750 ms / 20 ms",
+    ):
+        assert text in table
+    assert "on simulated h100x2-llama-70b" in (tmp_path / "run.svg").read_text()
+    costs = [each["cost"] for each in json.loads(invoke(*flags, "--json").stdout)["sweep"]]
+    assert costs[0] > costs[2] >= costs[4]
+
+
+@pytest.mark.parametrize(
+    ("flags", "spec", "message"),
+    [
+        (["--chart=run.bmp"], {}, "must end in one of .svg"),
+        (["--kv-bandwidth=0GB/s"], {}, "above zero"),
+        (["--scrape-interval=0"], {}, "from 1s to 60s"),
+        ([], {"decode": {"args": ["--max-batch-size=none"]}}, "spec.decode.args"),
+    ],
+)
+def test_a_bad_setting_is_named(invoke, flags, spec, message):
+    result = invoke([(0, 5, 5)], *flags, **spec)
+    assert result.exit_code
+    assert message in result.stderr
+
+
+def test_a_trace_of_one_request_runs(invoke, tmp_path):
+    assert invoke([(0, 5, 1)], "--sweep", f"--chart={tmp_path / 'one.png'}").exit_code == 0

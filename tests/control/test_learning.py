@@ -1,0 +1,175 @@
+"""What the scaler learns, and how it keeps it."""
+
+import json
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from phasewise_operator.overrides import RELEARN
+from phasewise_operator.scaler import record
+from phasewise_operator.scaler.forecast import Forecast
+from phasewise_operator.scaler.headroom import Headroom, Misses
+from phasewise_operator.scaler.starts import Starts
+from phasewise_operator.scaler.step import ScalerState
+from phasewise_wire.roles import Role
+from tests.control.plant import CHAT, Plant
+
+RECORDS = sorted(Path(__file__).with_name("records").glob("*.json"))
+DAY = 86_400
+
+
+def watch(demand, seconds, horizon, every=15, noise=0.1):
+    """The forecast at the end, and its error one horizon ahead over the last fifth."""
+    forecast, errors, draws = Forecast(), [], random.Random(0)
+    for now in range(every, seconds, every):
+        window = max(every, 15)
+        seen = max(0, demand(now - window / 2) + draws.gauss(0, noise))
+        forecast = forecast.observed(seen, 1.7e9 + now, window, horizon)
+        if now > 0.8 * seconds:
+            errors.append(forecast.ahead(horizon)[0] - demand(now + horizon - window / 2))
+    return forecast, np.sqrt(np.mean(np.square(errors)))
+
+
+@pytest.mark.parametrize("every", [5, 15, 60])
+def test_a_trend_is_followed_a_cold_start_ahead(every):
+    _, error = watch(lambda now: 2 + now / 600, 7200, horizon=600, every=every)
+    assert error < 0.45  # the present demand would be off by 1
+
+
+@pytest.mark.parametrize(
+    ("period", "horizon", "every"), [(200, 45, 5), (610, 120, 15), (3300, 900, 30), (DAY, 1200, 60)]
+)
+def test_periods_from_minutes_to_a_day_are_found_and_foretell_steps(period, horizon, every):
+    forecast, error = watch(
+        lambda now: 6 if now % period < 0.4 * period else 2, int(4.1 * period), horizon, every
+    )
+    cycles = forecast.period_s / period  # a multiple serves as well, and may fit the bins better
+    assert cycles == pytest.approx(round(cycles), abs=0.03)
+    present = 4 * math.sqrt(2 * horizon / period)  # the error of taking the present demand
+    assert error < 0.55 * present
+
+
+def test_noise_and_drift_show_no_period_and_widen_the_spread():
+    quiet, noisy = (watch(lambda now: 5 + now / 9000, 14_400, 120, noise=noise)[0] for noise in (0.1, 0.6))
+    assert [season.period_s for season in noisy.seasons + quiet.seasons] == [None] * 4
+    assert noisy.spread(6) > 2 * quiet.spread(6)
+
+
+def test_a_period_survives_a_gap_in_the_metrics():
+    def demand(now):
+        return 4 + 2 * math.sin(2 * math.pi * now / 1800)
+
+    forecast = Forecast()
+    for now in [*range(15, 7200, 15), *range(8100, 8200, 15)]:
+        forecast = forecast.observed(demand(now - 7.5), now, 15, 450)
+    assert forecast.ahead(450)[0] == pytest.approx(demand(8190 + 450 - 7.5), abs=0.3)
+
+
+def test_replicas_are_ready_before_a_periodic_rise():
+    plant = Plant(cold_start=120)
+    rate = lambda now: 45 if now % 1200 >= 800 else 5  # noqa: E731
+    plant.run(4 * 1200 + 400, rate)
+    assert plant.sizes[0] <= 2
+    plant.run(400 + plant.scrape, rate)
+    assert len(plant.ready(Role.PREFILL)) >= 5
+
+
+def test_bursts_that_cannot_be_forecast_keep_a_pool_large_between_them():
+    plant, draws = Plant(cold_start=120), random.Random(1)
+    for _ in range(20):
+        plant.run(30, 50)
+        between = plant.run(draws.randrange(60, 300), 3)
+    assert min(between)[0] >= 5
+    assert "bursts needed" in plant.decision.pools[Role.PREFILL].message
+
+
+@pytest.mark.parametrize("cold_start", [20, 1200])
+def test_the_cold_start_is_learned(cold_start):
+    plant = Plant(cold_start=cold_start)
+    plant.run(1500, 25)
+    assert plant.decision.pools[Role.PREFILL].cold_start_s == pytest.approx(cold_start, abs=5)
+
+
+def test_a_pod_that_is_unready_for_a_moment_is_no_start():
+    starts = Starts()
+    for now, size, ready in [
+        (0, 2, 2),
+        (10, 3, 2),
+        (20, 3, 1),
+        (30, 3, 2),
+        (100, 3, 2),
+        (105, 3, 3),
+        (110, 3, 2),
+        (115, 3, 3),
+    ]:
+        starts = starts.observed(size, ready, now)
+    assert starts.took_s == (90,)
+
+
+def test_saved_misses_lower_the_headroom_and_spent_ones_raise_it():
+    def after_hours(charged):
+        headroom = Headroom()
+        for _ in range(960):
+            headroom = headroom.steered(Misses(allowed=1, charged=charged), 15, settled=False)
+        return headroom.spreads(95, 60)
+
+    assert after_hours(0) < 0.3 < 1 < after_hours(0.9) < after_hours(3)
+    assert Headroom().spreads(99, 60) > Headroom().spreads(95, 60) > Headroom().spreads(80, 60)
+
+
+def test_a_new_revision_is_relearned_from_the_old_figures():
+    plant = Plant()
+    assert plant.run(3600, 24)[-1] == (3, 1)
+    plant.revision = "two"
+    assert plant.run(5, 24)[-1] == (3, 1)
+    plant.prefill_rate = 5_000
+    plant.run(25, 24)
+    assert plant.state.learned.fits[Role.PREFILL].cost().each == pytest.approx(1 / 5000, rel=0.15)
+    assert plant.sizes[0] >= 5
+
+
+def test_relearn_drops_what_was_learned_once_and_shrinks_nothing():
+    plant = Plant()
+    steady = plant.run(1800, 33, **CHAT)[-1]
+    plant.annotations = {RELEARN: "now"}
+    assert min(plant.run(120, 33, **CHAT)) >= steady
+    plant.restart_operator()
+    plant.run(120, 33, **CHAT)
+    assert 180 < plant.learned().forecast.age_s <= 270
+    assert plant.learned().starts.took_s in ((), (25,))
+
+
+def test_the_record_stays_small_and_reads_back_the_same():
+    plant = Plant(scrape=60, call_every=60)
+    plant.run(4 * 3600, lambda now: 30 + 20 * math.sin(now / 300), **CHAT)
+    text = record.dump(plant.state)
+    assert len(text) < 20_000
+    assert record.dump(record.load(text, "test")) == text
+
+
+@pytest.mark.parametrize("path", RECORDS, ids=lambda path: path.name)
+def test_a_record_of_each_released_format_opens_whole(path):
+    state = record.load(path.read_text(), path.name)
+    assert json.loads(record.dump(state)) == json.loads(path.read_text())
+    pool = state.learned.pools[Role.PREFILL]
+    assert (round(pool.forecast.period_s, -1), pool.starts.cold_start_s) == (600, 25)
+    assert state.learned.fits[Role.DECODE].cost().fixed == pytest.approx(0.0142, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"format":1', '"format":99'),
+        ('"levels":[', '"levels":[1,'),
+        ('"age_s":', '"age_s":-'),
+        ('"decode":', '"router":'),
+        ("{", ""),
+    ],
+)
+def test_a_broken_record_is_reported_and_learning_starts_anew(old, new, caplog):
+    text = json.dumps(json.loads(RECORDS[0].read_text()), separators=(",", ":")).replace(old, new)
+    assert record.dump(record.load(text, "team/chat-scaler")) == record.dump(ScalerState())
+    assert "team/chat-scaler cannot be read" in caplog.text
