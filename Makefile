@@ -5,10 +5,10 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 # Programs that e2e/install-tools has fetched come before the system's.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help install demo lint test e2e bench generate constraints images
+.PHONY: help install demo lint test e2e bench bench-cluster generate constraints images
 
 help: ## List the targets
-	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 14
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 16
 
 install: .venv/installed ## Set up .venv, with the development tools
 
@@ -36,6 +36,9 @@ e2e: install ## Run the suite on a real cluster: its own (as root), or E2E_CONTE
 bench: install ## Measure the data path against transformers and plain TCP
 	$(BIN)/python benchmarks/data_path.py
 	$(BIN)/python benchmarks/kv_transfer.py
+
+bench-cluster: install ## Scale through a swinging load on a real cluster, and compare with `simulate`
+	E2E_TESTS=benchmarks/cluster_swing.py e2e/run --capture=no
 
 generate: install ## Regenerate the protocol code, the CRD and the reference tables
 	$(BIN)/python scripts/generate.py

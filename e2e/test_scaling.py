@@ -1,47 +1,13 @@
 """Each pool follows its own load, through two routers and a real Prometheus."""
 
-from contextlib import contextmanager
-
 from e2e.kubectl import LABEL
+from e2e.load import grown_pools, load, ready
 from tests.support.resources import SIMULATED, resource
 
 OWNED_KINDS = "all,configmaps,controllerrevisions,endpointslices"
 
 
-@contextmanager
-def load(ns, rate, prompt, answer):
-    """`phasewise bench` in a pod, so that its requests pass through the Service."""
-    pod = ns.get("deployment", "chat-router")["spec"]["template"]["spec"]
-    lengths = [f"--input-tokens={prompt}", f"--output-tokens={answer}"]
-    main = {key: pod["containers"][0][key] for key in ("name", "image", "securityContext")}
-    main["command"] = [
-        "phasewise",
-        "bench",
-        f"--url={ns.status().url}",
-        f"--rate={rate}",
-        "--duration=10m",
-        *lengths,
-    ]
-    spec = {
-        "containers": [main],
-        "securityContext": pod["securityContext"],
-        "terminationGracePeriodSeconds": 0,
-    }
-    ns.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "load"}, "spec": spec})
-    yield
-    ns.run("delete", "pod", "load")
-
-
-def grown_pools(ns):
-    return {message.split()[0] for reason, message in ns.events() if reason == "ScaledUp"}
-
-
-def ready(ns):
-    status = ns.status()
-    return status.prefill.ready_replicas, status.decode.ready_replicas
-
-
-def test_pools_grow_alone_hold_while_blind_shrink_when_idle_and_leave_nothing(ns, system):
+def test_s1_s4_s11_pools_grow_alone_hold_while_blind_shrink_when_idle_and_leave_nothing(ns, system):
     pool = {"gpus": 0, "maxReplicas": 3}
     manifest = resource(engine=SIMULATED, prefill=pool, decode=pool, scaling={"scaleDownDelay": "5s"})
     ns.apply(manifest)
@@ -60,7 +26,11 @@ def test_pools_grow_alone_hold_while_blind_shrink_when_idle_and_leave_nothing(ns
     system.run("rollout", "status", "deployment/phasewise-operator")
     ns.patch("pwsvc", "chat", {"spec": {"slo": {"window": "4m"}}})
     ns.until(lambda: ns.status().observed_generation == 2)
-    assert (ready(ns), ns.status().prefill.reason) == ((3, 1), "MetricsMissing")
+    ns.until(
+        lambda: "No prompts are arriving" in ns.status().prefill.message
+    )  # as the routers themselves say
+    ns.until(lambda: ns.status().prefill.reason == "MetricsMissing")
+    assert ready(ns) == (3, 1)
     system.run("scale", "deployment/phasewise-prometheus", "--replicas=1")
     ns.until(lambda: ready(ns) == (1, 1))
 

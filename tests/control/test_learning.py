@@ -16,6 +16,7 @@ from phasewise_operator.scaler.starts import Starts
 from phasewise_operator.scaler.step import ScalerState
 from phasewise_wire.roles import Role
 from tests.control.plant import CHAT, Plant
+from tests.support.resources import service
 
 RECORDS = sorted(Path(__file__).with_name("records").glob("*.json"))
 DAY = 86_400
@@ -91,6 +92,13 @@ def test_the_cold_start_is_learned(cold_start):
     plant = Plant(cold_start=cold_start)
     plant.run(1500, 25)
     assert plant.decision.pools[Role.PREFILL].cold_start_s == pytest.approx(cold_start, abs=5)
+
+
+def test_a_step_cost_is_not_forgotten_while_batches_stay_the_same():
+    plant = Plant(call_every=15)
+    plant.spec = service(decode={"maxReplicas": 1}).spec
+    plant.run(7200, 5, prompt=800, answer=900)
+    assert plant.state.learned.fits[Role.DECODE].cost().fixed == pytest.approx(0.0142, rel=0.15)
 
 
 def test_a_pod_that_is_unready_for_a_moment_is_no_start():

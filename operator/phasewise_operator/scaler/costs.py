@@ -50,6 +50,7 @@ class StepFit:
     # Weighted least squares of a step's time on 1, its batch and its context: the sums of x x' and x y.
     xx: Annotated[Floats, stored(3, 3)] = field(default_factory=lambda: np.zeros((3, 3)))
     xy: Annotated[Floats, stored(3)] = field(default_factory=lambda: np.zeros(3))
+    fixed_s: NonNegativeFloat | None = None  # what the fit has long said, for when batches stop varying
     most_context: NonNegativeFloat = (
         0.0  # that a step has held. Shared prefixes can make it exceed the cache.
     )
@@ -72,15 +73,20 @@ class StepFit:
         reported = {
             key: [each.last.values[key] for each in worked if key in each.last.values] for key in _LIMITS
         }
-        return StepFit(
+        new = StepFit(
             self.role,
             self.recent * 0.5 ** (elapsed / _RECENT_HALF_LIFE_S) + sums.sum(0),
             self.xx * decay + (x.T * busy) @ x,
             self.xy * decay + (x.T * busy) @ (busy / steps),
+            self.fixed_s,
             max(self.most_context * fading, float(x[:, 2].max())),
             self.ran_out or queueing,
             {**self.limits, **{key: min(values) for key, values in reported.items() if values}},
         )
+        fixed_s = max(new._fixed_part(), 0.0)
+        if self.fixed_s is not None:
+            fixed_s += decay * (self.fixed_s - fixed_s)
+        return replace(new, fixed_s=fixed_s)
 
     def doubted(self) -> "StepFit":
         """The same figures, with the weight of a few seconds' work."""
@@ -115,4 +121,5 @@ class StepFit:
         # Until batches vary, the fixed part cannot be told apart. Prefill is bound by compute, so guess
         # that it has none. Decode is bound by memory, so guess that a small batch adds little.
         share = 0.0 if self.role is Role.PREFILL else max(0.5, 1 / (1 + 0.02 * means[1]))
-        return float(np.linalg.lstsq(xx + _RIDGE, xy + _RIDGE @ [share * xy[0], 0, 0])[0][0])
+        guess = share * xy[0] if self.fixed_s is None else self.fixed_s
+        return float(np.linalg.lstsq(xx + _RIDGE, xy + _RIDGE @ [guess, 0, 0])[0][0])
