@@ -457,8 +457,8 @@ spec:
                       no limit.'
                 type: object
                 default: {}
-                description: Ceilings on both pools together. When they bind, each replica goes where it saves most
-                  requests.
+                description: Ceilings on the scaler, for both pools together. A rollout's new workers come on top
+                  of them.
             required:
             - model
             - slo

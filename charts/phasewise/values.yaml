@@ -37,7 +37,7 @@ prometheus:
     nodeSelector: {}
     tolerations: []
 
-# Tells the Prometheus Operator to scrape routers and workers, in every namespace.
+# Tells the Prometheus Operator to scrape the operator, and routers and workers in every namespace.
 podMonitor:
   # auto: when prometheus.url is set and the cluster knows the PodMonitor kind.
   enabled: auto

@@ -100,7 +100,10 @@ class Worker(ABC):
                 self.tell(Event(id=request.id, kind=Event.STARTED, cached_tokens=cached))
                 self.on_admitted(request)
             self._report_to_all()
-            await (self._step(plan.chunks) if plan.chunks else self._work.wait())
+            if plan.chunks:
+                await self._step(plan.chunks)
+            elif not plan.preempted:  # else a paced prompt may have just lost the answers that it waited for
+                await self._work.wait()
 
     def wake(self) -> None:
         self._work.set()

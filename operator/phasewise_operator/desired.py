@@ -57,7 +57,9 @@ def desired_state(
     for role in POOLS:
         for pod in ready_pods(live, role):
             ready[label(pod, REVISION)][role] += 1
-    split = rollout.split(sizes, current if current in revisions else None, target, ready)
+    split = rollout.split(
+        sizes, current if current in revisions else None, target, ready, service.spec.first_sizes
+    )
     revisions = {name: revisions[name] for name in split.replicas if name in revisions}
 
     wanted = [objects.stored_revision(service, revision) for revision in revisions.values()]

@@ -264,7 +264,7 @@ class Spec(Schema):
     """Overrides for the scaler, which needs none."""
 
     budget: Budget = Budget()
-    """Ceilings on both pools together. When they bind, each replica goes where it saves most requests."""
+    """Ceilings on the scaler, for both pools together. A rollout's new workers come on top of them."""
 
     rules = (
         _one_gpu_for_torch("prefill"),

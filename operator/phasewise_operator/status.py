@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from phasewise_operator.overrides import timestamp
-from phasewise_operator.scaler.decision import Decision, Finding
+from phasewise_operator.scaler.decision import Decision, Finding, PoolDecision, Reason
 from phasewise_operator.schema import Schema
 from phasewise_operator.spec import InferenceService, Spec
 from phasewise_wire.roles import POOLS, Role
@@ -120,7 +120,7 @@ def build_status(
         )
     simulated = service.spec.engine.is_simulated
     findings = {
-        "Ready": _ready(progress, simulated),
+        "Ready": _ready(progress, decision.pools[Role.DECODE], simulated),
         "Progressing": _progressing(progress, decision),
         "SLOMet": decision.slo_met,
         "MetricsAvailable": decision.metrics_available,
@@ -150,7 +150,9 @@ def stuck_status(previous: Status, problem: Problem, generation: int, now: float
     return previous.model_copy(update={"observed_generation": generation, "conditions": conditions})
 
 
-def _ready(progress: Progress, simulated: bool) -> Finding:
+def _ready(progress: Progress, decode: PoolDecision, simulated: bool) -> Finding:
+    if not decode.replicas and decode.reason in (Reason.HELD, Reason.RECOMMEND_ONLY):
+        return Finding(False, decode.reason, "The decode pool is kept at zero, so no request can wake it.")
     asleep = not progress.ready[Role.DECODE]
     if progress.serving and asleep and Role.DECODE not in progress.problems:
         return Finding(True, "Asleep", "No worker is ready. The router holds requests while one starts.")

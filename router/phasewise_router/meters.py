@@ -29,10 +29,9 @@ class RouterMeters:
         self._e2e = exporter.histogram(metrics.E2E)
         self._stages = exporter.histogram(metrics.STAGE_TIME)
 
-    def arrived(self, record: Record) -> None:
-        """A request that was held comes here twice, and has its tokens only the second time."""
-        self._requests.inc(not record.woken)
-        self._prompt_tokens.inc(record.prompt_tokens)
+    def arrived(self, prompt_tokens: int) -> None:
+        self._requests.inc()
+        self._prompt_tokens.inc(prompt_tokens)
 
     def token(self, record: Record, now: float) -> None:
         """Time a token as it reaches the router, so that a slow reader is no miss."""

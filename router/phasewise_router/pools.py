@@ -23,6 +23,7 @@ from phasewise_wire.settings import RouterSettings
 from phasewise_wire.tokens import block_hashes
 from phasewise_wire.worker_pb2 import Sampling
 
+_CHARACTERS_A_TOKEN = 4
 _INLINE_SIZE = 4096  # characters or tokens; a larger prompt would stall other streams
 
 
@@ -50,14 +51,15 @@ class PoolEngine:
         return self._fleet.queued(role) + self._held
 
     async def generate(self, request: Generation, record: Record) -> AsyncGenerator[Delta, None]:
-        revision = self._fleet.pick() or await self._wake(record)
+        revision = self._fleet.pick() or await self._wake(request, record)
         prompt, hashes, sampling = await self._prepare(request, revision)
         record.prepared, record.prompt_tokens, record.simulated = (
             time.monotonic(),
             len(prompt),
             revision.simulated,
         )
-        self._meters.arrived(record)  # before any refusal: a refused request is still demand
+        if not record.woken:
+            self._meters.arrived(len(prompt))  # before any refusal: a refused request is still demand
         if sum(map(self._fleet.queued, POOLS)) >= self._limits.requests:
             record.held_up_by_decode = revision.held_up_by_decode
             raise overloaded(f"{self._limits.requests} requests are waiting already")
@@ -90,9 +92,11 @@ class PoolEngine:
         finally:
             flight.close()
 
-    async def _wake(self, record: Record) -> Revision:
+    async def _wake(self, request: Generation, record: Record) -> Revision:
         """Hold a request until there is a worker. The scaler sees it as queued for both pools."""
-        self._meters.arrived(record)
+        # With no worker there is no tokenizer, and the demand must be known now.
+        is_text = bool(request.messages) or isinstance(request.prompt, str)
+        self._meters.arrived(math.ceil(_size(request) / (_CHARACTERS_A_TOKEN if is_text else 1)))
         if not self._fleet.wakes:
             raise ApiError(503, "No prefill and decode workers are ready yet.", code="not_ready")
         record.woken = math.inf
@@ -117,7 +121,7 @@ class PoolEngine:
             sampling = sampling_for(request, len(prompt), revision.max_model_len, revision.default_max_tokens)
             return prompt, block_hashes(prompt, revision.block_tokens), sampling
 
-        if len(request.prompt) + sum(len(m["content"]) + 16 for m in request.messages or ()) <= _INLINE_SIZE:
+        if _size(request) <= _INLINE_SIZE:
             return prepare()
         if self._tokenizing >= self._limits.requests:
             raise overloaded(f"{self._limits.requests} prompts are waiting for the tokenizer")
@@ -126,3 +130,8 @@ class PoolEngine:
             return await asyncio.get_running_loop().run_in_executor(self._threads, prepare)
         finally:
             self._tokenizing -= 1
+
+
+def _size(request: Generation) -> int:
+    """In characters, or in tokens if the prompt came as such."""
+    return len(request.prompt) + sum(len(message["content"]) + 16 for message in request.messages or ())

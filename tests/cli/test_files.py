@@ -11,6 +11,7 @@ from tests.support.files import ROOT, public_trace
 from tests.support.resources import resource
 
 EXAMPLE = (ROOT / "examples/smollm2.yaml").read_text()
+ROWS = [{"time": 0, "input": 1200, "output": 5}, {"time": 1.5, "input": 30, "output": 7}]
 
 
 @pytest.fixture
@@ -72,6 +73,11 @@ def test_a_bad_resource_file_names_the_cause(saved, content, message):
         '{"timestamp": 2000, "input_length": 30, "output_length": 7, "hash_ids": [0]}',
         '[\n{"time": 1.5, "input": 30, "output": 7},\n{"time": 0, "input": "1200", "output": 5.0}\n]',
         'timestamp,input_length,output_length,hash_ids\n0,1200,5,"[0, 1, 2]"\n1500,30,7,',
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2),
+        "timestamp,input_length,output_length\n0,1200,5\n1.5,30,7",
+        "time;input;output\n1 300,5;1200;5\n1.302,0;30;7",
+        "time,input,output\n11/16/2023 11:59:59 PM,1200,5\n17.11.2023 00:00:00.5,30,7",
         "Requêtes\ntime,input,output\n10,1200,5\n11.5,30,7\n".encode("latin-1"),
     ],
 )
@@ -88,7 +94,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(saved, content):
         ("2,0,5", "line 3: the token count '0'"),
         ("2,1,200,5", "line 3: has 4 values"),
         ("2,5", "line 3: has 2 values"),
-        ("01/02/2024 10:00,5,5", "line 3: the time '01/02/2024 10:00'"),
+        ("01/02/2024 10:00,5,5", "line 3: the time '01/02/2024 10:00' could have its day or its month first"),
         ("2024-01-02 10:00,5,5", "line 3: .* not of the same kind"),
         ("1700000000000,5,5", "line 3: .* too large to be in seconds"),
     ],

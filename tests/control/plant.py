@@ -102,7 +102,7 @@ class Plant:
             ready,
             self.occupied,
             self.revision,
-            read_overrides(self.annotations),
+            overrides=read_overrides(self.annotations),
         )
         self.decision, self.state = decide(self.state, observation, self.spec, self.now)
         for role in POOLS:

@@ -120,8 +120,10 @@ def test_a_failing_container_is_put_in_plain_words(container, message):
     assert (problem and problem.message) == message
 
 
-def test_pools_at_zero_finish_a_rollout_and_departing_pods_still_occupy_their_gpus():
-    asleep = split(counts(0, 0), "old", "new", {})
+def test_pools_at_zero_try_a_revision_and_departing_pods_still_occupy_their_gpus():
+    untried = split(counts(0, 0), "old", "new", {}, counts(1, 1))
+    assert (untried.current, untried.replicas) == ("old", {"new": counts(1, 1), "old": counts(0, 0)})
+    asleep = split(counts(0, 0), "old", "new", {"new": counts(1, 1)}, counts(1, 1))
     assert (asleep.current, asleep.replicas) == ("new", {"new": counts(0, 0)})
     ready = {"old": counts(0, 3), "new": counts(0, 1)}
     assert split(counts(0, 3), "old", "new", ready).replicas["old"] == counts(0, 2)

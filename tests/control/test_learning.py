@@ -115,6 +115,7 @@ def test_a_pod_that_is_unready_for_a_moment_is_no_start():
     ]:
         starts = starts.observed(size, ready, now)
     assert starts.took_s == (90,)
+    assert starts.resized(4, 115).observed(4, 5, 120, rolling_out=True).took_s == (90,)
 
 
 def test_saved_misses_lower_the_headroom_and_spent_ones_raise_it():

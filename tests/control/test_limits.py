@@ -66,6 +66,28 @@ def test_with_no_metrics_decode_leaves_zero_and_prefill_does_not():
     assert set(plant.run(900, 0)) == {(0, 1)}
 
 
+def test_a_sleeping_service_wakes_for_an_unscraped_router_but_not_for_a_new_operator():
+    plant = Plant(scrape=5)
+    plant.spec = service(prefill=MAY_IDLE, decode=MAY_IDLE).spec
+    plant.run(900, 0)
+    plant.restart_operator()
+    assert set(plant.run(300, 0)) == {(0, 0)}
+    plant.resize(Role.ROUTER, 2, 0)
+    plant.hidden = {plant.pods[Role.ROUTER][1].name}
+    assert plant.run(300, 0)[-1] == (0, 1)
+
+
+def test_a_raised_minimum_waits_for_its_gpus_too():
+    plant = Plant(budget={"maxGPUs": 6})
+    plant.drain = 60
+    assert plant.run(600, 9, prompt=100, answer=1800)[-1] == (1, 5)
+    plant.spec = service(budget={"maxGPUs": 6}, prefill={"minReplicas": 4}, decode={"maxReplicas": 9}).spec
+    for _ in range(30):
+        plant.run(5, 9, prompt=100, answer=1800)
+        assert sum(plant.occupied.values()) <= 6
+    assert plant.sizes == (4, 2)
+
+
 def test_one_long_stream_keeps_decode_awake():
     plant = Plant(scrape=5)
     plant.spec = service(prefill=MAY_IDLE, decode=MAY_IDLE).spec
@@ -188,7 +210,7 @@ def test_any_observations_leave_the_pools_within_their_bounds_and_the_budget(spe
             {role: frozenset([role][: draws.choice([0, 1, 1, 1])]) for role in Role},
             occupied,
             draws.choice("aaaaaaaab"),
-            Overrides(holds),
+            overrides=Overrides(holds),
         )
         decision, state = decide(state, observation, spec, now)
         before, sizes = sizes, {role: decision.pools[role].replicas for role in POOLS}

@@ -128,6 +128,16 @@ def test_a_sudden_fall_must_last_a_cold_start_or_the_delay_that_is_set(options, 
     assert plant.run(gone - held + 10, 0)[-1] == (1, 1)
 
 
+def test_a_trickle_after_an_idle_spell_does_not_bring_the_last_load_s_pool_back():
+    plant = Plant(scrape=5, cold_start=5, scaling={"scaleDownDelay": "5s"})
+    plant.run(30, 0)
+    assert plant.run(60, 28)[-1][0] >= 3
+    assert plant.run(30, 0)[-1] == (1, 1)
+    assert set(plant.run(120, 6, prompt=100)) == {(1, 1)}
+    plant.run(60, 0)
+    assert plant.run(20, 28)[-1][0] >= 3
+
+
 def test_a_full_decode_pool_never_grows_prefill():
     plant = Plant(kv_tokens=20_000)
     plant.spec = service(decode={"maxReplicas": 1}).spec

@@ -31,7 +31,7 @@ async def test_requests_are_held_while_the_pools_wake_and_decode_alone_serves_th
             assert ready.status == 200
         asks = [asyncio.create_task(running.text(prompt=each, max_tokens=9)) for each in prompts]
         await eventually(lambda: running.metric(metrics.QUEUED, pool="decode") == 3)
-        assert running.metric(metrics.REQUESTS) == 3
+        assert (running.metric(metrics.REQUESTS), running.metric(metrics.ARRIVED_TOKENS)) == (3, 1200)
         await running.add(Role.DECODE)
         assert await asyncio.gather(*asks) == await expected_texts(prompts, max_tokens=9)
         assert (running.metric(metrics.REQUESTS), running.metric(metrics.ARRIVED_TOKENS)) == (3, 1200)
@@ -104,6 +104,18 @@ async def test_in_a_burst_decode_computes_prompts_in_small_chunks_beside_its_ans
         assert len(mixed) > 1
         assert all(1 in sizes for sizes in mixed)
         assert max(mixed[0]) == 64
+
+
+async def test_a_paced_prompt_goes_on_when_the_answer_that_held_it_up_is_preempted():
+    async with stack(prefill=(), decode=[{"kv_cache_tokens": 2048, "max_batch_tokens": 4096}]) as running:
+        configure(running, idle_pools=("prefill",), ttft_target_s=3600, itl_target_s=0.001)
+        decode = running.decode[0].worker
+        async with running.post(prompt="a", max_tokens=2000, stream=True):
+            paced = asyncio.create_task(running.complete(prompt=prompt(1, 1500), max_tokens=2))
+            await eventually(lambda: len(decode.scheduler.active) == 2)
+            decode.scheduler.active.reverse()  # the newest is preempted first
+            assert (await paced)["usage"]["completion_tokens"] == 2
+        assert running.decode[0].metric(metrics.PREEMPTIONS) > 0
 
 
 async def test_a_slow_transfer_is_skipped_unless_lending_is_off():

@@ -67,7 +67,9 @@ def _metric(
 UPTIME = _metric("uptime_seconds", "gauge", "Age of the process. The scaler's time base for rates.")
 
 REQUESTS = _metric("router_requests_total", "counter", "Valid requests that arrived, refused ones included.")
-ARRIVED_TOKENS = _metric("router_prompt_tokens_total", "counter", "Prompt tokens of those requests.")
+ARRIVED_TOKENS = _metric(
+    "router_prompt_tokens_total", "counter", "Prompt tokens of those. An estimate if no worker was ready."
+)
 RESPONSES = _metric("router_responses_total", "counter", "Requests that ended.", outcome=tuple(Outcome))
 ANSWER_TOKENS = _metric("router_output_tokens_total", "counter", "Output tokens of requests that ended.")
 DECODED_TOKENS = _metric(

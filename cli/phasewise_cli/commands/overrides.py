@@ -49,7 +49,7 @@ def hold(prefill: int | None, decode: int | None, duration: float, release: bool
     from phasewise_cli.annotations import Snapshot, annotate
     from phasewise_cli.errors import InputError
     from phasewise_operator.overrides import HOLD, Hold, timestamp
-    from phasewise_wire.roles import POOLS
+    from phasewise_wire.roles import POOLS, Role
 
     sizes = {role: size for role, size in zip(POOLS, (prefill, decode), strict=True) if size is not None}
     if release:
@@ -65,6 +65,8 @@ def hold(prefill: int | None, decode: int | None, duration: float, release: bool
     def holds(found: Snapshot) -> dict[str, str | None]:
         if not sizes:
             sizes.update({role: pool.desired_replicas for role in POOLS if (pool := found.status.pool(role))})
+            if sizes.get(Role.DECODE) == 0:  # or no request could wake it
+                sizes[Role.DECODE] = 1
         if not sizes:
             raise InputError("the service has no status yet: give --prefill or --decode")
         for role, size in sizes.items():

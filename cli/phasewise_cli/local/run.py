@@ -113,7 +113,9 @@ class _Loop:
             ready,
             Counter(child.role for child in self._pools.children),
             self._pools.revision,
-            read_overrides((self._service.metadata.annotations or {}) | annotations(self._state.path)),
+            overrides=read_overrides(
+                (self._service.metadata.annotations or {}) | annotations(self._state.path)
+            ),
         )
         decision, self._scaler = decide(self._scaler, observation, self._service.spec, now)
         self._sizes = {role: decision.pools[role].replicas for role in POOLS}

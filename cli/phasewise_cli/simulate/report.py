@@ -41,7 +41,7 @@ def summarize(run: Run, scenario: Scenario) -> Summary:
         sizes = [moment.sizes[index] for moment in run.timeline]
         pools[str(role)] = {"replicaHours": hours[role], "minReplicas": min(sizes), "maxReplicas": max(sizes)}
     return {
-        "sloMet": all(target["met"] for target in targets.values()),
+        "sloMet": all(target["met"] for target in targets.values()) if ledger.requests else None,
         **targets,
         **pools,
         "gpuHours": spec.gpus(hours),
@@ -67,7 +67,7 @@ def render(report: Summary) -> str:
     ttft, itl = (f"{_ms(first[slo]['targetSeconds'])} at p{first[slo]['percentile']:g}" for slo in Slo)
     lines.append(f"Targets: TTFT {ttft}, ITL {itl}.\n")
     lines += _table("Policy", {TITLES[name]: summary for name, summary in policies.items()})
-    if "fixed" in policies and not policies["fixed"]["sloMet"]:
+    if "fixed" in policies and policies["fixed"]["sloMet"] is False:
         lines.append(
             "No fixed size within the bounds and the budget meets both targets. The largest is shown."
         )
@@ -138,7 +138,7 @@ def _table(heading: str, summaries: dict[str, Summary]) -> list[str]:
         rows.append(
             [
                 title,
-                "met" if summary["sloMet"] else "missed",
+                {True: "met", False: "missed", None: "-"}[summary["sloMet"]],
                 *(_share(summary[slo]["attainment"]) for slo in Slo),
                 _share(min(worst, default=None)),
                 *("-".join(map(str, span)) for span in spans),

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from phasewise_cli.simulate.scenario import DEMAND_BIN_S, Scenario
 from phasewise_operator.scaler.observation import Observation
-from phasewise_operator.scaler.sizing import PoolState
+from phasewise_operator.scaler.pool import PoolState
 from phasewise_operator.scaler.starts import Starts
 from phasewise_operator.scaler.step import Learned, ScalerState, decide
 from phasewise_wire.roles import POOLS, Role

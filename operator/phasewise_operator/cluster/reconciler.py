@@ -97,6 +97,7 @@ class Reconciler:
             {role: frozenset(pod["metadata"]["name"] for pod in pods) for role, pods in ready.items()},
             {role: occupied(live, role) for role in POOLS},
             self.status.current_revision or "",
+            len(replicas(live, Role.DECODE)) > 1,
             read_overrides(service.metadata.annotations or {}),
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import NormalDist
 
+from phasewise_operator.scaler.observation import Observation
 from phasewise_operator.spec import Spec
 from phasewise_wire.roles import POOLS, Role
 
@@ -46,14 +47,14 @@ def share(claims: Mapping[Role, Claim], spec: Spec) -> Sizes:
     return sizes
 
 
-def when_free(granted: Sizes, sizes: Sizes, occupied: Sizes, spec: Spec) -> Sizes:
+def when_free(granted: Sizes, observation: Observation, spec: Spec) -> Sizes:
     """A pool grows only into what is free now. A replica that was told to leave may still hold its GPU."""
-    taken = {role: max(occupied.get(role, 0), sizes[role]) for role in POOLS}
-    now = {role: spec.pool(role).clamp(min(sizes[role], granted[role])) for role in POOLS}
-    taken = {role: taken[role] + max(0, now[role] - sizes[role]) for role in POOLS}
+    sizes, copies = observation.sizes, 2 if observation.rolling_out else 1
+    taken = {role: max(observation.occupied.get(role, 0), sizes[role]) for role in POOLS}
+    now = {role: min(sizes[role], granted[role]) for role in POOLS}
     for role in reversed(POOLS):
-        while now[role] < granted[role] and _fits_another(taken, role, spec):
-            now[role], taken[role] = now[role] + 1, taken[role] + 1
+        while now[role] < granted[role] and not spec.over_budget(taken | {role: taken[role] + copies}):
+            now[role], taken[role] = now[role] + 1, taken[role] + copies
     return now
 
 

@@ -27,7 +27,7 @@ _ERROR_MEMORY_S, _ERROR_MEMORY_HORIZONS, _NOISE_MEMORY_S = 60.0, 0.5, 1800.0
 # Deviations from the forecast that chance does not explain. A false alarm costs a whole cold start.
 _JUMP, _JUMP_FOR_AN_HOUR = 3.0, 4.0
 _MOST_ERROR = 16.0  # times the present variance, so that one surprise does not rule it
-_PASSING_DIP_S = 40.0
+_PASSING_DIP_S, _AT_REST = 40.0, 0.1
 _LEAST_VARIANCE = 0.003
 # Headroom counts in spreads, so even perfectly regular traffic needs some.
 _SPREAD_SHARE, _LEAST_SPREAD = 0.02, 0.12
@@ -95,6 +95,25 @@ class Forecast:
             new,
             near=_queued(new.near, _Guess(now + window_s, float(soon), each[0]), now, window_s / 4),
             far=_queued(self.far, _Guess(now + horizon_s, float(later), each[1]), now, horizon_s / 64),
+        )
+
+    def at_rest(self) -> "Forecast":
+        """For a pool that has gone idle: its next request is no sign that the last load is back."""
+        fresh = Forecast()
+        error, noise = min(self.error, fresh.error), min(self.noise, fresh.noise)
+        # Only guesses of no load stay, so that the next one still shows as a jump.
+        far, near = (
+            tuple(each for each in guesses if each.blend < _AT_REST) for guesses in (self.far, self.near)
+        )
+        return replace(
+            self,
+            levels=fresh.levels,
+            trends=fresh.trends,
+            error=error,
+            noise=noise,
+            dip_below=None,
+            far=far,
+            near=near,
         )
 
     def _scored(self, demand: float, now: float, elapsed: float, horizon_s: float) -> "Forecast":

@@ -25,7 +25,7 @@ def limit(
     fixed = {role: spec.pool(role).clamp(size) for role, size in pinned.items()}
     claims = {**claims, **{role: replace(claims[role], wanted=n, pinned=n) for role, n in fixed.items()}}
     granted = budget.share(claims, spec) if fixed else advised
-    sizes = budget.when_free(granted, observation.sizes, observation.occupied, spec)
+    sizes = budget.when_free(granted, observation, spec)
 
     decisions, limits = {}, []
     for role in POOLS:

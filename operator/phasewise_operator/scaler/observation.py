@@ -36,4 +36,5 @@ class Observation:
     ready: Mapping[Role, frozenset[str]]  # the names of the ready pods, routers included
     occupied: Mapping[Role, int] = field(default_factory=dict)  # replicas with a GPU, departing ones too
     revision: str = ""  # that serves
+    rolling_out: bool = False  # two revisions run, and each may have a copy of every replica
     overrides: Overrides = field(default_factory=Overrides)

@@ -24,12 +24,13 @@ class Starts:
         """A mean, so that one slow start counts but does not rule."""
         return fmean(self.took_s) if self.took_s else max(self.longest_wait_s, _FIRST_GUESS_S)
 
-    def observed(self, size: int, ready: int, now: float) -> "Starts":
+    def observed(self, size: int, ready: int, now: float, rolling_out: bool = False) -> "Starts":
         """Only growth is timed: a pod that is unready for a moment is no start."""
         new = self.resized(size, now)
         started = sum(count for _, count in new.asked) - max(0, size - ready)
         took_s, waited_s = self.took_s, 0.0
-        if self.asked and self.at is not None and now - self.at < _FIRST_GUESS_S:  # else nobody was watching
+        # In a rollout, `ready` counts the other revision's workers too.
+        if self.asked and not rolling_out and self.at is not None and now - self.at < _FIRST_GUESS_S:
             waited_s = clamp(self.at - self.asked[0][0], 0, _LONGEST_S)
             took_s = (*took_s, waited_s)[-_KEPT:] if started > 0 else took_s
         return Starts(

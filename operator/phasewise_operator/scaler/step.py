@@ -10,7 +10,8 @@ from phasewise_operator.scaler.decision import Decision
 from phasewise_operator.scaler.demand import LENGTH_WINDOW_S, RATE_WINDOW_S, decode_demand, prefill_demand
 from phasewise_operator.scaler.history import STALE_AFTER_S, History
 from phasewise_operator.scaler.observation import Observation
-from phasewise_operator.scaler.sizing import PoolState, PoolView, learn, size_pool
+from phasewise_operator.scaler.pool import PoolState, PoolView, learn
+from phasewise_operator.scaler.sizing import size_pool
 from phasewise_operator.schema import seconds
 from phasewise_operator.spec import Spec
 from phasewise_wire.roles import POOLS, Role
@@ -104,6 +105,8 @@ def _view(
     else:
         blind_spot = f"It will not shrink while there are no metrics from {missing[0]}." if missing else ""
     misses, incurable = verdicts.charge(history, spec.slo, role, now)
+    # A new router, or a new operator, needs a scrape or two. That wakes no pool.
+    lost = any(now - unseen.get(pod, now) > STALE_AFTER_S for pod in observation.ready[Role.ROUTER])
     at, interval_s = history.latest(Role.ROUTER)
     return PoolView(
         size=observation.sizes[role],
@@ -115,5 +118,7 @@ def _view(
         partial=not observation.ready[Role.ROUTER] <= routers,
         blind_spot=blind_spot,
         incurable=demand.unreachable or incurable,
-        least_if_blind=int(role is Role.DECODE),
+        stays_awake=role is Role.DECODE and (lost or bool(error and not observation.reading.samples)),
+        at_most=observation.sizes[role] >= spec.pool(role).max_replicas,
+        rolling_out=observation.rolling_out,
     )

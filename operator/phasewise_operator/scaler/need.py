@@ -1,0 +1,72 @@
+"""The replicas that one pool needs: its forecast plus headroom, in words that can be checked by hand."""
+
+import math
+from dataclasses import dataclass
+
+from phasewise_operator.scaler.bursts import burst_size
+from phasewise_operator.scaler.numeric import clamp
+from phasewise_operator.scaler.pool import PoolState, PoolView
+from phasewise_operator.spec import Pool
+
+_WAKING_DEMAND = 0.25  # that a season must foresee, to wake an idle pool
+
+
+@dataclass(frozen=True)
+class Need:
+    replicas: int  # to have a cold start from now
+    keep: int  # of those that it has
+    demand: float
+    spread: float
+    evidence: str
+    idle: bool = False
+
+
+def need_of(state: PoolState, view: PoolView, pool: Pool, percentile: float, idle_after_s: float) -> Need:
+    """Demand is work that arrives, not work that waits, so it does not grow while replicas start."""
+    demand, forecast, horizon_s = view.demand, state.forecast, state.horizon_s
+    if demand is None:
+        held = max(view.size, int(view.stays_awake))
+        return Need(held, held, held, 0, "The size is held." if held == view.size else "One worker is kept.")
+    if demand.replicas is None:
+        held = max(view.size, view.ready + demand.backlog, 1)
+        return Need(held, held, held, 0, demand.evidence)
+    *sooner, later = forecast.ahead(forecast.window_s, horizon_s / 2, horizon_s)
+    foreseen = forecast.period_s and max(*sooner, later) > _WAKING_DEMAND
+    idle_s = view.at - (state.active_at or view.at) if view.size else math.inf
+    if not (demand.active or foreseen or view.stays_awake) and idle_s >= idle_after_s:
+        return Need(0, 0, 0, 0, demand.evidence, idle=True)
+
+    spreads, spread = state.headroom.spreads(percentile, horizon_s), forecast.spread(later)
+    size = later + spreads * spread
+    cycle = f", on a cycle of {forecast.period_s / 60:.0f} min" if forecast.period_s else ""
+    evidence = (
+        f"{demand.evidence} Demand is {demand.replicas:.2f} now, and {later:.2f} in {horizon_s:.0f} s{cycle}."
+        f" {later:.2f} + headroom {spreads:.2f} x spread {spread:.2f} = {size:.2f}."
+    )
+    if view.misses.charged > 2 * view.misses.allowed and demand.replicas - spread > max(later, view.size):
+        size = max(size, demand.replicas)
+        evidence += " Requests miss, so it needs no less than the demand now."
+    bursts = (
+        0.0 if forecast.period_s else burst_size(forecast.seasons[0], forecast.window_s, 1 - percentile / 100)
+    )
+    if bursts > max(size, 1):
+        size, evidence = bursts, f"{evidence} The last hour's bursts needed {bursts:.2f}."
+    # A replica goes only when it is surplus by a margin, which is wider where it takes longer to get back.
+    peak, margin = max(*sooner, later), 0.15 + math.sqrt(horizon_s) / 100
+    keep = max(size, peak + (spreads + margin) * forecast.spread(peak), demand.in_use)
+    most = (
+        math.inf
+        if foreseen or math.isinf(demand.streams_each)
+        else max(1.0, demand.streams_each * max(peak, bursts) - 0.1)
+    )
+    if most < size:
+        evidence += f" There are streams for only {math.ceil(most)}."
+    replicas, kept = (
+        math.ceil(clamp(min(each, most), 1, 1e9)) + pool.spare_replicas for each in (size, keep)
+    )
+    if pool.spare_replicas:
+        evidence += f" {pool.spare_replicas} spare."
+    evidence += f" It needs {replicas}" + (
+        f", and keeps up to {kept}." if replicas < min(kept, view.size) else "."
+    )
+    return Need(replicas, kept, later, spread, evidence)
