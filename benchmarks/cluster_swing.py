@@ -74,7 +74,7 @@ def test_swing(ns, tmp_path):
     ns.run("wait", "pod/load", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=4m")
     measured = json.loads(ns.run("logs", "load")) | {"gpuHours": hours}
 
-    print(*(message for reason, message in ns.events() if reason.startswith("Scaled")), sep="\n")
+    print(ns.run("get", "events", "--field-selector=source=phasewise", "--sort-by=.lastTimestamp"))
     print(f"{measured['requests']} requests, {measured['failed']} failed")
     for name, result in {"measured": measured, **{f"simulated {k}": v for k, v in predicted.items()}}.items():
         ttft, itl = (result[slo]["attainment"] for slo in ("ttft", "itl"))

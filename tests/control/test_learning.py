@@ -53,6 +53,13 @@ def test_periods_from_minutes_to_a_day_are_found_and_foretell_steps(period, hori
     assert error < 0.55 * present
 
 
+def test_a_morning_step_is_foreseen_with_a_short_cold_start_too():
+    forecast, _ = watch(
+        lambda now: 8 if 9 <= now % DAY / 3600 < 18 else 2, 3 * DAY + 9 * 3600, 300, 60, noise=0.2
+    )
+    assert forecast.ahead(300)[0] > 5
+
+
 def test_noise_and_drift_show_no_period_and_widen_the_spread():
     quiet, noisy = (watch(lambda now: 5 + now / 9000, 14_400, 120, noise=noise)[0] for noise in (0.1, 0.6))
     assert [season.period_s for season in noisy.seasons + quiet.seasons] == [None] * 4

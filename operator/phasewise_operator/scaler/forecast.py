@@ -121,17 +121,14 @@ class Forecast:
         if guess is None:
             return self
         scale, scored_s = _scale(max(demand, guess.blend)), self.scored_s + elapsed
-        scores = (guess.each - demand) ** 2 / scale - self.scores
-        error = (
-            min((guess.blend - demand) ** 2 / scale, _MOST_ERROR * (self.error + _LEAST_VARIANCE))
-            - self.error
-        )
+        # A season may prove its worth only once a cycle, at a step.
+        memory_s = max(_SCORE_MEMORY_S + _SCORE_MEMORY_HORIZONS * horizon_s, self.seasons[1].period_s or 0)
+        scores = (guess.each - demand) ** 2 / scale
+        scores = self.scores + gain(elapsed, memory_s, scored_s) * (scores - self.scores)
+        error = min((guess.blend - demand) ** 2 / scale, _MOST_ERROR * (self.error + _LEAST_VARIANCE))
+        weight = gain(elapsed, _ERROR_MEMORY_S + _ERROR_MEMORY_HORIZONS * horizon_s)
         return replace(
-            self,
-            scored_s=scored_s,
-            scores=self.scores
-            + gain(elapsed, _SCORE_MEMORY_S + _SCORE_MEMORY_HORIZONS * horizon_s, scored_s) * scores,
-            error=self.error + gain(elapsed, _ERROR_MEMORY_S + _ERROR_MEMORY_HORIZONS * horizon_s) * error,
+            self, scored_s=scored_s, scores=scores, error=self.error + weight * (error - self.error)
         )
 
     def _jumped(self, demand: float, now: float, elapsed: float, horizon_s: float) -> "Forecast":
@@ -173,9 +170,8 @@ class Forecast:
         for index, (before, after) in enumerate(zip(self.seasons, seasons, strict=True), _SMOOTHERS):
             # A new period starts with the score that it would have earned. Long bins hide the noise.
             if after.period_s and not math.isclose(after.period_s, before.period_s or 0, rel_tol=0.1):
-                scores[index] = after.misfit / _scale(float(after.bins.mean())) + self.noise * (
-                    after is hours
-                )
+                hidden = self.noise if after is hours else 0.0
+                scores[index] = after.misfit / _scale(float(after.bins.mean())) + hidden
         return replace(self, seasons=(minutes, hours), scores=scores)
 
     def _guesses(self, ahead_s: Floats) -> Floats:

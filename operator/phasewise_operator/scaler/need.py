@@ -46,19 +46,16 @@ def need_of(state: PoolState, view: PoolView, pool: Pool, percentile: float, idl
     if view.misses.charged > 2 * view.misses.allowed and demand.replicas - spread > max(later, view.size):
         size = max(size, demand.replicas)
         evidence += " Requests miss, so it needs no less than the demand now."
-    bursts = (
-        0.0 if forecast.period_s else burst_size(forecast.seasons[0], forecast.window_s, 1 - percentile / 100)
-    )
+    allowed = 1 - percentile / 100
+    bursts = 0.0 if forecast.period_s else burst_size(forecast.seasons[0], forecast.window_s, allowed)
     if bursts > max(size, 1):
         size, evidence = bursts, f"{evidence} The last hour's bursts needed {bursts:.2f}."
     # A replica goes only when it is surplus by a margin, which is wider where it takes longer to get back.
     peak, margin = max(*sooner, later), 0.15 + math.sqrt(horizon_s) / 100
     keep = max(size, peak + (spreads + margin) * forecast.spread(peak), demand.in_use)
-    most = (
-        math.inf
-        if foreseen or math.isinf(demand.streams_each)
-        else max(1.0, demand.streams_each * max(peak, bursts) - 0.1)
-    )
+    most = math.inf
+    if not foreseen and demand.streams_each < math.inf:
+        most = max(1.0, demand.streams_each * max(peak, bursts) - 0.1)
     if most < size:
         evidence += f" There are streams for only {math.ceil(most)}."
     replicas, kept = (
@@ -66,7 +63,6 @@ def need_of(state: PoolState, view: PoolView, pool: Pool, percentile: float, idl
     )
     if pool.spare_replicas:
         evidence += f" {pool.spare_replicas} spare."
-    evidence += f" It needs {replicas}" + (
-        f", and keeps up to {kept}." if replicas < min(kept, view.size) else "."
-    )
+    keeps = f", and keeps up to {kept}" if replicas < min(kept, view.size) else ""
+    evidence += f" It needs {replicas}{keeps}."
     return Need(replicas, kept, later, spread, evidence)
