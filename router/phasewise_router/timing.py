@@ -11,7 +11,6 @@ class Record:
     """Times are on the router's monotonic clock, and None until the request gets that far."""
 
     arrived: float
-    woken: float = 0.0  # when a request that was held for a sleeping pool got a worker; infinite until then
     prepared: float | None = None
     prefill_started: float | None = None
     first_token: float | None = None
@@ -23,8 +22,9 @@ class Record:
     output_tokens: int = 0  # that reached the router
     answer_tokens: int = 0  # that are in the reply, which a stop string may have cut
     held_up_by_decode: bool = False  # it waited for prefill because decode had no room
-    detour: Detour | None = None
     simulated: str = ""
+    detour: Detour | None = None
+    woken: float = 0.0  # when a request that was held for a sleeping pool got a worker; infinite until then
 
 
 @dataclass(frozen=True)

@@ -95,13 +95,13 @@ class Ledger:
         }
 
     def _judge_ttft(self, job: Job, now: float, outcome: Outcome | None) -> None:
-        record = Record(job.arrived, job.woken, job.arrived, job.started, None if outcome else now)
+        record = Record(job.arrived, job.arrived, job.started, None if outcome else now, woken=job.woken)
         record.held_up_by_decode, record.detour = job.stalled, job.detour
         if (verdict := judge_ttft(record, self._settings, now, outcome)) and verdict.missed_in:
             self.misses[Slo.TTFT, verdict.missed_in] += 1
 
     def _judge_itl(self, job: Job, now: float, tokens: int, outcome: Outcome) -> None:
         times = job.first_token, job.admitted, job.loaded, now if tokens > 1 else job.first_token
-        record = Record(job.arrived, job.woken, job.arrived, job.started, *times, output_tokens=tokens)
+        record = Record(job.arrived, job.arrived, job.started, *times, output_tokens=tokens)
         if (verdict := judge_itl(record, self._settings, now, outcome)) and verdict.missed_in:
             self.misses[Slo.ITL, verdict.missed_in] += 1
