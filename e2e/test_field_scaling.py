@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from e2e.kubectl import LABEL
 from e2e.load import load, ready, start_bench
+from phasewise_operator.diagnosis import has_ended
 from phasewise_operator.scaler import record
 from tests.support.resources import SIMULATED, resource
 
@@ -108,7 +109,8 @@ def shrinking_refused(ns):
 def test_s10_a_gpu_moves_between_pools_only_once_it_is_free_though_the_shrinking_write_fails(ns):
     def within_budget(condition):
         def holds():
-            assert len(ns.names("pods", f"{LABEL}/role in (prefill, decode)")) <= 3
+            pods = ns.get("pods", f"--selector={LABEL}/role in (prefill, decode)")["items"]
+            assert sum(not has_ended(pod) for pod in pods) <= 3  # one that has exited holds no GPU
             return condition()
 
         return ns.until(holds)
