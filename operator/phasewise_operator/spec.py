@@ -298,6 +298,10 @@ class Spec(Schema):
     def cost(self, replicas: Mapping[Role, float]) -> float:
         return sum(replicas[role] * (self.pool(role).cost_per_hour or 0) for role in POOLS)
 
+    def affords(self, sizes: Mapping[Role, int], role: Role, more: int = 1) -> bool:
+        """Whether the budget lets one pool grow by so many."""
+        return not self.over_budget({**sizes, role: sizes[role] + more})
+
     def over_budget(self, sizes: Mapping[Role, int]) -> str | None:
         """The field that pools of these sizes would exceed."""
         gpus, cost = self.budget.max_gpus, self.budget.max_cost_per_hour

@@ -7,6 +7,7 @@ import numpy as np
 
 from phasewise_cli.simulate.replay import Run
 from phasewise_cli.simulate.scenario import Scenario
+from phasewise_operator.scaler.verdicts import SLO_OF
 from phasewise_wire.metrics import Slo, Stage
 from phasewise_wire.roles import POOLS, Role
 
@@ -28,9 +29,7 @@ def best_fixed(scenario: Scenario, run: Runner) -> Run:
     def grown(sizes: dict[Role, int], roles: list[Role], by: Callable[[Role], int]) -> dict[Role, int]:
         sizes = dict(sizes)
         for role in [role for step in range(max(map(by, roles))) for role in roles if step < by(role)]:
-            if sizes[role] < spec.pool(role).max_replicas and not spec.over_budget(
-                sizes | {role: sizes[role] + 1}
-            ):
+            if sizes[role] < spec.pool(role).max_replicas and spec.affords(sizes, role):
                 sizes[role] += 1
         return sizes
 
@@ -54,7 +53,7 @@ def best_fixed(scenario: Scenario, run: Runner) -> Run:
 def _guess(scenario: Scenario, role: Role) -> int:
     """Enough for the demand that all but the allowed share of the work arrives under."""
     demand = np.sort(scenario.demand[role])
-    allowed = scenario.spec.slo.of(Slo.TTFT if role is Role.PREFILL else Slo.ITL).allowed_misses
+    allowed = scenario.spec.slo.of(SLO_OF[role]).allowed_misses
     place = int(np.searchsorted(demand.cumsum(), (1 - allowed) * demand.sum()))
     return math.ceil(float(demand[min(place, demand.size - 1)]))
 

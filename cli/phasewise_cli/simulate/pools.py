@@ -5,8 +5,8 @@ from functools import partial
 
 from phasewise_cli.simulate.decode import DecodeModel
 from phasewise_cli.simulate.prefill import PrefillModel
-from phasewise_cli.simulate.rules import Sizes
 from phasewise_cli.simulate.worker import Worker, World
+from phasewise_operator.scaler.budget import Sizes
 from phasewise_wire.roles import POOLS, Role
 
 

@@ -2,18 +2,16 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Protocol
 
 from phasewise_cli.simulate.scenario import DEMAND_BIN_S, Scenario
+from phasewise_operator.scaler.budget import Sizes
 from phasewise_operator.scaler.observation import Observation
 from phasewise_operator.scaler.pool import PoolState
 from phasewise_operator.scaler.starts import Starts
 from phasewise_operator.scaler.step import Learned, ScalerState, decide
-from phasewise_wire.roles import POOLS, Role
-
-Sizes = Mapping[Role, int]
+from phasewise_wire.roles import POOLS
 
 HPA_UTILISATION = 0.7
 _HPA_TOLERANCE, _HPA_AVERAGED_BINS, _HPA_STABILISING_BINS = 0.1, 4, 20
@@ -33,9 +31,7 @@ class Phasewise:
         scaling = scenario.spec.scaling.model_copy(update={"mode": "Auto"})
         self._spec = scenario.spec.model_copy(update={"scaling": scaling})
         starts = {role: Starts(took_s=(scenario.options[role].startup_delay,)) for role in POOLS}
-        self._state = ScalerState(
-            replace(Learned(), pools={role: PoolState(starts=starts[role]) for role in POOLS})
-        )
+        self._state = ScalerState(Learned(pools={role: PoolState(starts=starts[role]) for role in POOLS}))
 
     def sizes(self, present: Sizes, observe: Callable[[], Observation], now: float) -> Sizes:
         decision, self._state = decide(self._state, observe(), self._spec, now)

@@ -73,10 +73,12 @@ class Scenario:
     def first_sizes(self) -> dict[Role, int]:
         """Unless told otherwise, the service is already running, at a size that suits the trace's start."""
         sizes = self.spec.first_sizes
-        for role in POOLS if not self.from_minimum else ():
+        if self.from_minimum:
+            return sizes
+        for role in POOLS:
             opening = float(self.demand[role][: int(_OPENING_S / DEMAND_BIN_S)].mean())
             wanted = self.spec.pool(role).clamp(int(np.ceil(opening + 0.5 * opening**0.5)))
-            while sizes[role] < wanted and not self.spec.over_budget(sizes | {role: sizes[role] + 1}):
+            while sizes[role] < wanted and self.spec.affords(sizes, role):
                 sizes[role] += 1
         return sizes
 

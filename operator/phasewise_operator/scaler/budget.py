@@ -40,9 +40,7 @@ def share(claims: Mapping[Role, Claim], spec: Spec) -> Sizes:
         return alone, has < claim.pinned, claim.shortfall(has) + _INCUMBENT * (has < claim.size)
 
     sizes = {role: spec.pool(role).min_replicas for role in POOLS}
-    while open_to := [
-        role for role in POOLS if sizes[role] < wanted[role] and _fits_another(sizes, role, spec)
-    ]:
+    while open_to := [role for role in POOLS if sizes[role] < wanted[role] and spec.affords(sizes, role)]:
         sizes[max(open_to, key=urgency)] += 1
     return sizes
 
@@ -53,10 +51,6 @@ def when_free(granted: Sizes, observation: Observation, spec: Spec) -> Sizes:
     taken = {role: max(observation.occupied.get(role, 0), sizes[role]) for role in POOLS}
     now = {role: min(sizes[role], granted[role]) for role in POOLS}
     for role in reversed(POOLS):
-        while now[role] < granted[role] and not spec.over_budget(taken | {role: taken[role] + copies}):
+        while now[role] < granted[role] and spec.affords(taken, role, copies):
             now[role], taken[role] = now[role] + 1, taken[role] + copies
     return now
-
-
-def _fits_another(sizes: Sizes, role: Role, spec: Spec) -> bool:
-    return not spec.over_budget({**sizes, role: sizes[role] + 1})

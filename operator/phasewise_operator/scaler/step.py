@@ -106,7 +106,7 @@ def _view(
         blind_spot = f"It will not shrink while there are no metrics from {missing[0]}." if missing else ""
     misses, incurable = verdicts.charge(history, spec.slo, role, now)
     # A new router, or a new operator, needs a scrape or two. That wakes no pool.
-    lost = any(now - unseen.get(pod, now) > STALE_AFTER_S for pod in observation.ready[Role.ROUTER])
+    lost = bool(verdicts.overdue_pods(observation.ready[Role.ROUTER], unseen, now))
     at, interval_s = history.latest(Role.ROUTER)
     return PoolView(
         size=observation.sizes[role],

@@ -78,6 +78,11 @@ def unseen_pods(
     return {pod: before.get(pod, now) for pod in ready if pod not in history.live}
 
 
+def overdue_pods(pods: Iterable[str], unseen: Mapping[str, float], now: float) -> list[str]:
+    """A new pod has to be discovered and then scraped, which can take two intervals."""
+    return [pod for pod in pods if now - unseen.get(pod, now) > STALE_AFTER_S]
+
+
 def metrics_available(
     history: History, observation: Observation, unseen: Mapping[str, float], now: float
 ) -> Finding:
@@ -85,9 +90,7 @@ def metrics_available(
     if reading.error:
         return Finding(False, "SourceUnreachable", f"{reading.error} Neither pool will shrink.")
     for role in Role:
-        # A new pod has to be discovered and then scraped, which can take two intervals.
-        overdue = [pod for pod in observation.ready[role] if now - unseen.get(pod, now) > STALE_AFTER_S]
-        if overdue:
+        if overdue := overdue_pods(observation.ready[role], unseen, now):
             message = (
                 f"No series for {len(overdue)} {role} pods, such as {min(overdue)}, match {reading.selector}."
             )
