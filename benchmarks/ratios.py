@@ -1,19 +1,35 @@
 """What the benchmarks share: taking turns, and judging a ratio."""
 
+import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 ROUNDS = 5
 
 
-def compare(
-    name: str, unit: str, ours: Callable[[], float], theirs: Callable[[], float], floor: float
-) -> bool:
-    """Measure two rates in turns, after a warm-up, and print the ratio of their medians."""
-    rounds = [(ours(), theirs()) for _ in range(1 + ROUNDS)][1:]
-    sides = list(zip(*rounds, strict=True))
-    ratio = statistics.median(sides[0]) / statistics.median(sides[1])
-    figures = " against ".join(f"{statistics.median(s):,.0f} ({min(s):,.0f} to {max(s):,.0f})" for s in sides)
-    verdict = "ok" if ratio >= floor else "SHORT"
-    print(f"{name}: {figures} {unit} = {ratio:.2f}x, at least {floor}x: {verdict}", flush=True)
-    return ratio >= floor
+def in_turns(*measures: Callable[[], float], rounds: int = ROUNDS) -> list[list[float]]:
+    """Each measure's figures, after a round that warms up."""
+    figures = [[measure() for measure in measures] for _ in range(1 + rounds)][1:]
+    return [list(own) for own in zip(*figures, strict=True)]
+
+
+def spread(figures: Sequence[float]) -> str:
+    """The median, and the range."""
+    median = statistics.median(figures)
+    places = 0 if median >= 100 else 1 if median >= 10 else 2
+    return f"{median:,.{places}f} ({min(figures):,.{places}f} to {max(figures):,.{places}f})"
+
+
+def judge(what: str, figure: float, least: float = -math.inf, most: float = math.inf) -> bool:
+    passed, bound = (
+        least <= figure <= most,
+        f"at least {least:g}" if most == math.inf else f"at most {most:g}",
+    )
+    print(f"{what} = {figure:,.3f}, {bound}: {'ok' if passed else 'SHORT'}", flush=True)
+    return passed
+
+
+def compare(name: str, ours: Sequence[float], theirs: Sequence[float], **bound: float) -> bool:
+    """Judge the ratio of the medians."""
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    return judge(f"{name}: {spread(ours)} against {spread(theirs)}", ratio, **bound)

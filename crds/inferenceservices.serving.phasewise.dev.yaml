@@ -300,7 +300,7 @@ spec:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: 'GPUs for each replica. 0 runs on the CPU. The torch engine uses at most 1. Unset:
+                    description: 'GPUs for each replica. 0 runs on the CPU, and more than 1 split the model. Unset:
                       1.'
                   gpuResource:
                     maxLength: 1024
@@ -364,7 +364,7 @@ spec:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: 'GPUs for each replica. 0 runs on the CPU. The torch engine uses at most 1. Unset:
+                    description: 'GPUs for each replica. 0 runs on the CPU, and more than 1 split the model. Unset:
                       1.'
                   gpuResource:
                     maxLength: 1024
@@ -548,14 +548,6 @@ spec:
             - slo
             type: object
             x-kubernetes-validations:
-            - fieldPath: .prefill.gpus
-              message: 'must be 0 or 1: the torch engine does not split a model over GPUs'
-              rule: (has(self.engine) && has(self.engine.type) && self.engine.type != 'torch') || !has(self.prefill.gpus)
-                || self.prefill.gpus <= 1
-            - fieldPath: .decode.gpus
-              message: 'must be 0 or 1: the torch engine does not split a model over GPUs'
-              rule: (has(self.engine) && has(self.engine.type) && self.engine.type != 'torch') || !has(self.decode.gpus)
-                || self.decode.gpus <= 1
             - fieldPath: .budget.maxCostPerHour
               message: needs prefill.costPerHour and decode.costPerHour
               rule: '!has(self.budget) || !has(self.budget.maxCostPerHour) || (has(self.prefill.costPerHour) &&

@@ -1,57 +1,73 @@
 """Pulls KV from prefill workers straight into this worker's blocks."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from itertools import count
 
-import grpc
-
+from phasewise_engine.runner import KvStore
+from phasewise_engine.shares import IDLE_TIMEOUT_S, Share, TransferError, all_ended, copy, messages
 from phasewise_wire.access import Access
-from phasewise_wire.kv import KvMismatchError, KvReader
-from phasewise_wire.rpc import WorkerClient
-from phasewise_wire.worker_pb2 import KvHeader
+from phasewise_wire.kv import KvReader, offered, sources_of
+from phasewise_wire.roles import LOOPBACK, join_address
+from phasewise_wire.worker_pb2 import KvFetch, KvHeader, KvKeep, KvRead, KvShare
 
-_IDLE_TIMEOUT_S = 120.0  # prefill may be computing the next chunk
-_KEPT_CHANNELS = 64
-
-
-class TransferError(Exception):
-    """The KV did not arrive. Nothing is wrong with the request."""
+Pin = Callable[
+    [list[int]], Callable[[], None]
+]  # keeps blocks from other requests, until its result is called
 
 
 class KvPuller:
-    def __init__(self, access: Access | None = None) -> None:
-        self._access = access
-        self._clients: dict[str, WorkerClient] = {}  # least recently used first
+    def __init__(self, store: KvStore, access: Access | None, pin: Pin) -> None:
+        self.shares: list[KvShare] = [KvShare(first_head=store.heads.start, end_head=store.heads.stop)]
+        self._store, self._own, self._pin = store, Share(store, access), pin
+        self._turns = count()
 
-    async def pull(self, source: str, expected: KvHeader, store: Callable[[slice, bytes], None]) -> None:
-        """Call `store` with each run of the prompt's blocks, and its bytes."""
-        client = self._clients.pop(source) if source in self._clients else WorkerClient(source, self._access)
-        self._clients[source] = client
-        if len(self._clients) > _KEPT_CHANNELS:
-            del self._clients[next(iter(self._clients))]  # it closes once no pull refers to it
-        call = client.pull_kv(expected)
-        reader = KvReader(expected)
-        try:
-            while True:
-                # Not wait_for, which can swallow a cancellation: the blocks would then be another's.
-                async with asyncio.timeout(_IDLE_TIMEOUT_S):
-                    message = await call.read()
-                if not isinstance(message, bytes):
-                    break
-                if blocks := reader.feed(message):
-                    store(blocks, message)
-        except TimeoutError:
-            raise TransferError(f"{source} sent nothing for {_IDLE_TIMEOUT_S:g} s") from None
-        except grpc.aio.AioRpcError as error:
-            if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
-                raise KvMismatchError(error.details()) from None
-            if error.code() is grpc.StatusCode.UNAVAILABLE:
-                self._clients.pop(source, None)  # its backoff would fail the next pod at this address
-            raise TransferError(f"{source}: {error.details()}") from None
-        finally:
-            call.cancel()
+    async def pull(self, source: str, expected: KvHeader, blocks: list[int]) -> AsyncGenerator[slice, None]:
+        """Fill a prompt's `blocks`, and yield each run of them once it may be used."""
+        expected.split = len(self.shares) > 1
+        reader, store = KvReader(expected), self._store
+        with self._own.channels.to(source) as client:
+            async with aclosing(messages(client.pull_kv(expected))) as stream:
+                async for message in stream:
+                    if not (run := reader.feed(message)):
+                        continue
+                    own = blocks[run]
+                    if reader.shares:
+                        await self._pinned(own, self._fetch(source, reader.shares, offered(message), own))
+                        await client.keep_kv(KvKeep(id=expected.id, last=reader.complete), IDLE_TIMEOUT_S)
+                    elif store.copier:
+                        await self._pinned(own, copy(store, store.write_blocks, own, message))
+                    else:
+                        store.write_blocks(own, message)
+                    yield run
         if not reader.complete:
             raise TransferError(f"{source} ended the stream early")
 
     async def close(self) -> None:
-        await asyncio.gather(*(client.channel.close() for client in self._clients.values()))
+        await self._own.channels.close()
+
+    async def _pinned(self, blocks: list[int], writing: Awaitable[None]) -> None:
+        """Another thread or process cannot be stopped, so its blocks outlast a cancelled request."""
+        unpin, work = self._pin(blocks), asyncio.ensure_future(writing)
+        work.add_done_callback(lambda _: unpin())
+        work.add_done_callback(lambda _: work.cancelled() or work.exception())  # nobody may be left to look
+        await asyncio.shield(work)
+
+    async def _fetch(
+        self, source: str, theirs: Sequence[KvShare], ready: Sequence[int], own: list[int]
+    ) -> None:
+        host, turn, orders = source.rpartition(":")[0], next(self._turns), []
+        for rank, share in enumerate(self.shares):
+            order = KvFetch(blocks=own)
+            for part in sources_of(range(share.first_head, share.end_head), theirs, turn + rank):
+                read = KvRead(blocks=ready, first_head=part.first_head, end_head=part.end_head)
+                order.parts.add(source=f"{host}:{part.port}" if part.port else source, read=read)
+            orders.append(order)
+        await all_ended(map(self._order, self.shares, orders))
+
+    async def _order(self, share: KvShare, order: KvFetch) -> None:
+        if not share.port:
+            return await self._own.fill(order)
+        with self._own.channels.to(join_address(LOOPBACK, share.port)) as rank:
+            await rank.fetch_kv(order)

@@ -3,16 +3,19 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
+from contextlib import aclosing
 
 from phasewise_decode.lending import Lending
-from phasewise_decode.puller import KvPuller, TransferError
+from phasewise_decode.puller import KvPuller
 from phasewise_engine.options import EngineOptions
 from phasewise_engine.runner import Runner
 from phasewise_engine.scheduler import Chunk, Request, State
+from phasewise_engine.shares import TransferError
 from phasewise_engine.worker import Worker
 from phasewise_wire.exporter import Exporter
 from phasewise_wire.kv import KvMismatchError
-from phasewise_wire.roles import Identity
+from phasewise_wire.roles import LOOPBACK, Identity
 from phasewise_wire.tokens import finish_reason
 from phasewise_wire.worker_pb2 import Event, Load, Submit
 
@@ -24,7 +27,7 @@ class DecodeWorker(Worker):
         self, identity: Identity, options: EngineOptions, runner: Runner, exporter: Exporter
     ) -> None:
         super().__init__(identity, options, runner, exporter)
-        self._puller = KvPuller(options.access)
+        self._puller = KvPuller(runner, options.access, self._pin)
         self._lending = Lending()
         self._transfers: dict[int, asyncio.Task[None]] = {}
 
@@ -71,25 +74,33 @@ class DecodeWorker(Worker):
 
     def on_removed(self, request: Request) -> None:
         self._lending.removed(request)
-        # Blocks are written on the event loop, so none is written after this.
         if transfer := self._transfers.pop(request.id, None):
             transfer.cancel()
+
+    async def start_shares(self, host: str) -> None:
+        await super().start_shares(LOOPBACK)  # only this process calls them
+        self._puller.shares = self.shares
 
     async def close(self) -> None:
         await super().close()
         await self._puller.close()
 
+    def _pin(self, blocks: list[int]) -> Callable[[], None]:
+        def unpin() -> None:
+            self.scheduler.pool.release(blocks)
+            self.wake()
+
+        self.scheduler.pool.claim(blocks, 0)
+        return unpin
+
     async def _load(self, request: Request) -> None:
         size, tokens = self.scheduler.block_tokens, request.computed
-
-        def store(blocks: slice, data: bytes) -> None:
-            nonlocal tokens
-            self.runner.write_blocks(request.blocks[blocks], data)
-            tokens = min(blocks.stop * size, request.prompt_len)
-            self.meters.kv_bytes.inc(len(data))
-
+        header = self.kv_header(request, tokens // size)
         try:
-            await self._puller.pull(request.kv_source, self.kv_header(request, tokens // size), store)
+            async with aclosing(self._puller.pull(request.kv_source, header, request.blocks)) as runs:
+                async for run in runs:
+                    tokens = min(run.stop * size, request.prompt_len)
+                    self.meters.kv_bytes.inc((run.stop - run.start) * header.block_bytes)
         except TransferError as error:
             log.warning("computing the rest of a prompt here, since its transfer failed: %s", error)
             self.meters.kv_failures.inc()

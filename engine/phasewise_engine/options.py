@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from phasewise_wire.access import Access
-from phasewise_wire.roles import DRAIN_TIMEOUT_S
+from phasewise_wire.roles import DRAIN_TIMEOUT_S, SHARE_PORTS
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,9 @@ class EngineOptions:
     device: str = "auto"
     dtype: str = "auto"
     threads: int | None = None
+    gpus: int = 1
+    share_port: int = SHARE_PORTS.start
+    kernels: str = "auto"
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     block_tokens: int = 16

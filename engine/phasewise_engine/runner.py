@@ -1,12 +1,13 @@
 """What the engine needs from a model. Simulation swaps this, and nothing else."""
 
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Protocol
 
 from phasewise_engine.scheduler import Chunk
 from phasewise_wire.kv import KvFormat
-from phasewise_wire.roles import StartupError
-from phasewise_wire.worker_pb2 import TokenizerFiles
+from phasewise_wire.roles import Role, StartupError
+from phasewise_wire.worker_pb2 import KvShare, TokenizerFiles
 
 
 @dataclass(frozen=True)
@@ -19,20 +20,36 @@ class ModelCard:
     default_max_tokens: int = 0
 
 
-class Runner(Protocol):
+class KvStore(Protocol):
+    """One rank's part of the cache."""
+
+    total_blocks: int
+    heads: range  # of the model's KV heads
+    head_bytes: int  # in one block
+    copier: Executor | None  # the thread that must read and write, where that takes long
+
+    def read_blocks(self, blocks: list[int], heads: range | None = None) -> bytes: ...
+
+    def write_blocks(self, blocks: list[int], data: bytes, heads: range | None = None) -> None: ...
+
+
+class Runner(KvStore, Protocol):
     card: ModelCard
     kv_format: KvFormat
-    total_blocks: int
+    tail_tokens: (
+        int  # that a long prompt's last step is cut to, so that little KV is left to send; 0 for no cut
+    )
 
     async def step(self, chunks: list[Chunk]) -> list[int]:
         """Compute the chunks' KV in one forward pass, and return a token for each chunk that samples."""
 
-    def read_blocks(self, blocks: list[int]) -> bytes: ...
-
-    def write_blocks(self, blocks: list[int], data: bytes) -> None: ...
-
     async def pace_transfer(self, blocks: int) -> None:
         """Wait for as long as sending this many blocks would take, where the link is simulated."""
+
+    async def start_shares(self, role: Role, host: str) -> list[KvShare]:
+        """Have any further ranks listen for transfers, and say what each rank holds."""
+
+    def close(self) -> None: ...
 
 
 def context_limit(asked: int | None, of_model: int, of_cache: int) -> int:

@@ -8,6 +8,8 @@ from phasewise_engine.blocks import BlockPool
 from phasewise_wire.tokens import block_hashes, blocks_for
 from phasewise_wire.worker_pb2 import Sampling
 
+_TAILS_WORTH_A_STEP = 4
+
 
 class State(StrEnum):
     WAITING = "waiting"  # for blocks
@@ -31,6 +33,7 @@ class Request:
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
     salt: bytes = b""
+    tail: int = 0  # the most tokens that should be left for the last step of a long prompt
 
     @property
     def remaining(self) -> int:
@@ -125,6 +128,8 @@ class Scheduler:
             if count > 1 or request.computed < request.prompt_len:
                 count = min(count, budget, paced if request.paced else budget)
                 budget, paced = budget - count, max(0, paced - count)
+                if count == request.remaining > _TAILS_WORTH_A_STEP * request.tail:
+                    count -= request.tail
             if count:
                 samples = count == request.remaining and not request.awaits_first_token
                 chunks.append(Chunk(request, request.computed, request.computed + count, samples))

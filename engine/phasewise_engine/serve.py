@@ -16,7 +16,7 @@ from phasewise_engine.worker import Worker
 from phasewise_wire.exporter import Exporter
 from phasewise_wire.process import admin_app, listening, stop_signal
 from phasewise_wire.roles import Identity, StartupError, join_address
-from phasewise_wire.rpc import HEARTBEAT_S, start_worker_server
+from phasewise_wire.rpc import HEARTBEAT_S, start_server
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,8 @@ def _load_torch_runner(options: EngineOptions, thread: ThreadPoolExecutor) -> Ru
 @asynccontextmanager
 async def serving(worker: Worker, address: str) -> AsyncIterator[int]:
     """Run a worker behind gRPC, and give its port. If its step loop fails, so does the block."""
-    server, port = await start_worker_server(
-        address, worker.describe, worker.session, worker.pull_kv, worker.options.access
-    )
+    await worker.start_shares(address.rpartition(":")[0].strip("[]"))
+    server, port = await start_server(address, worker.methods(), worker.options.access)
     try:
         async with asyncio.TaskGroup() as tasks:
             steps = tasks.create_task(worker.run())

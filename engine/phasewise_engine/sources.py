@@ -11,6 +11,7 @@ from huggingface_hub import errors
 
 from phasewise_engine.architecture import Architecture, parse_architecture
 from phasewise_engine.checkpoint import read_json
+from phasewise_engine.split import shard_of
 from phasewise_wire.roles import StartupError
 
 _FILES = [
@@ -31,9 +32,10 @@ def resolve_commit(uri: str, revision: str) -> str:
     return model_folder(uri, revision, config_only=True).name
 
 
-def runnable_model(uri: str, revision: str) -> tuple[Architecture, Path]:
+def runnable_model(uri: str, revision: str, gpus: int = 1) -> tuple[Architecture, Path]:
     """The model's shape and folder. One that we cannot run is refused before its weights are downloaded."""
     model = parse_architecture(read_json(model_folder(uri, revision, config_only=True) / "config.json"))
+    shard_of(model, ranks=gpus)
     return model, model_folder(uri, revision)
 
 

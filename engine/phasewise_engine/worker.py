@@ -5,7 +5,8 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 import grpc
 
@@ -24,6 +25,7 @@ from phasewise_wire.worker_pb2 import (
     Description,
     Event,
     KvHeader,
+    KvShare,
     Load,
     Report,
     Submit,
@@ -56,6 +58,7 @@ class Worker(ABC):
         self.meters = WorkerMeters(exporter, self.scheduler, self.requests.values())
         self.pace = Pace()
         self.draining = False
+        self.shares: list[KvShare] = []
         self._sessions: set[Session] = set()
         self._session_of: dict[int, Session] = {}
         self._work = asyncio.Event()
@@ -125,9 +128,17 @@ class Worker(ABC):
         revision = self.identity.revision
         return self.runner.kv_format.header(request.id, revision, request.prompt_len, first_block)
 
+    def methods(self) -> dict[str, Callable[..., Any]]:
+        """What it serves over gRPC."""
+        return {"Describe": self.describe, "Session": self.session}
+
+    async def start_shares(self, host: str) -> None:
+        self.shares = await self.runner.start_shares(self.identity.role, host)
+
     async def close(self) -> None:
         for request in list(self.requests.values()):
             self.remove(request)
+        self.runner.close()
 
     async def describe(
         self, asked: DescribeRequest, context: grpc.aio.ServicerContext[DescribeRequest, Description]
@@ -169,9 +180,6 @@ class Worker(ABC):
             for request_id in [key for key, owner in self._session_of.items() if owner is session]:
                 self.remove(self.requests[request_id])
             await asyncio.gather(reporting, obeying, return_exceptions=True)
-
-    async def pull_kv(self, expected: KvHeader, context: grpc.aio.ServicerContext[KvHeader, bytes]) -> None:
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, f"a {self.identity.role} worker serves no KV")
 
     async def _step(self, chunks: list[Chunk]) -> None:
         prompts = [chunk.size for chunk in chunks if chunk.is_prefill]

@@ -43,6 +43,12 @@ def worker_flags(
     )
 
 
+def split_flags(service: InferenceService, role: Role) -> list[str]:
+    """None for one GPU: an image of an earlier release would refuse the flag."""
+    count = service.spec.pool(role).gpu_count
+    return flags(gpus=count) if count > 1 and not service.spec.engine.is_simulated else []
+
+
 def router_settings(
     service: InferenceService, workers: Iterable[str], revisions: tuple[str, ...] | None = None
 ) -> RouterSettings:

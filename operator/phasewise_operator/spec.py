@@ -163,7 +163,7 @@ class Pool(Schema):
     cost_per_hour: Money | None = None
     """What one replica costs, in any currency. Unset: no cost is worked out."""
     gpus: int | None = Field(default=None, ge=0, le=64)
-    """GPUs for each replica. 0 runs on the CPU. The torch engine uses at most 1. Unset: 1."""
+    """GPUs for each replica. 0 runs on the CPU, and more than 1 split the model. Unset: 1."""
     gpu_resource: Text | None = None
     """The name under which nodes offer GPUs. Unset: `nvidia.com/gpu`."""
     args: list[str] | None = None
@@ -278,16 +278,6 @@ def _covers_minimums(limit: str, each: str, number: str) -> Rule:
     )
 
 
-def _one_gpu_for_torch(pool: str) -> Rule:
-    return Rule(
-        f"{pool}.gpus",
-        "must be 0 or 1: the torch engine does not split a model over GPUs",
-        "(has(self.engine) && has(self.engine.type) && self.engine.type != 'torch')"
-        f" || !has(self.{pool}.gpus) || self.{pool}.gpus <= 1",
-        lambda spec: spec.engine.is_simulated or getattr(spec, pool).gpu_count <= 1,
-    )
-
-
 class Spec(Schema):
     model: Model
     """What to serve."""
@@ -311,8 +301,6 @@ class Spec(Schema):
     """API keys and TLS."""
 
     rules = (
-        _one_gpu_for_torch("prefill"),
-        _one_gpu_for_torch("decode"),
         Rule(
             "budget.maxCostPerHour",
             "needs prefill.costPerHour and decode.costPerHour",

@@ -1,19 +1,22 @@
 """Computes a prompt's KV and first token, and keeps the KV until decode has pulled it."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import grpc
 
 from phasewise_engine.options import EngineOptions
 from phasewise_engine.runner import Runner
 from phasewise_engine.scheduler import Chunk, Request, State
+from phasewise_engine.shares import Share, copy
 from phasewise_engine.worker import Worker
 from phasewise_wire.exporter import Exporter
-from phasewise_wire.kv import KvMismatchError, check_headers
+from phasewise_wire.kv import OFFER_BLOCKS, KvMismatchError, check_headers, offer
 from phasewise_wire.roles import Identity
 from phasewise_wire.tokens import blocks_for
-from phasewise_wire.worker_pb2 import KvHeader, Load, Submit
+from phasewise_wire.worker_pb2 import KvDone, KvHeader, KvKeep, Load, Submit
 
 
 @dataclass
@@ -50,6 +53,7 @@ class PrefillWorker(Worker):
     def on_accepted(self, request: Request, submit: Submit) -> None:
         if submit.hold_kv:
             self._holds[request.id] = Hold(request)
+            request.tail = self.runner.tail_tokens
 
     def on_admitted(self, request: Request) -> None:
         """Nothing to do: decode pulls only once the router has heard of this."""
@@ -72,6 +76,11 @@ class PrefillWorker(Worker):
             if hold.expiry:
                 hold.expiry.cancel()
 
+    def methods(self) -> dict[str, Callable[..., Any]]:
+        return dict(
+            super().methods(), PullKv=self.pull_kv, KeepKv=self.keep_kv, ReadKv=Share(self.runner).read
+        )
+
     async def pull_kv(self, expected: KvHeader, context: grpc.aio.ServicerContext[KvHeader, bytes]) -> None:
         """Send each block as soon as it is computed."""
         hold = await self._hold_for(expected.id, context)
@@ -81,10 +90,13 @@ class PrefillWorker(Worker):
             check_headers(header, expected)
         except KvMismatchError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        if expected.split or len(self.shares) > 1:
+            header.shares.extend(self.shares)
         await context.write(header.SerializeToString())
 
         sent, size = header.first_block, header.block_tokens
         total = blocks_for(request.prompt_len, size)
+        run = OFFER_BLOCKS if header.shares else self.runner.kv_format.chunk_blocks
         while sent < total:
             await self._hold_for(request.id, context)
             ready = total if request.computed >= request.prompt_len else request.computed // size
@@ -92,21 +104,35 @@ class PrefillWorker(Worker):
                 hold.changed.clear()
                 await hold.changed.wait()
                 continue
-            blocks = request.blocks[sent : min(ready, sent + self.runner.kv_format.chunk_blocks)]
-            data = self.runner.read_blocks(blocks)
+            blocks = request.blocks[sent : min(ready, sent + run)]
+            data = (
+                offer(blocks) if header.shares else await copy(self.runner, self.runner.read_blocks, blocks)
+            )
+            await self._hold_for(request.id, context)  # or what was read may be another's
             await self.runner.pace_transfer(len(blocks))
             await context.write(data)
-            self.meters.kv_bytes.inc(len(data))
+            self.meters.kv_bytes.inc(len(blocks) * header.block_bytes)
             sent += len(blocks)
             if request.state is State.HELD:
                 self._renew(hold)
+        if not header.shares or sent == header.first_block:  # else decode says when it has read them
+            self._pulled(request)
 
+    async def keep_kv(self, keep: KvKeep, context: grpc.aio.ServicerContext[KvKeep, KvDone]) -> KvDone:
+        hold = await self._hold_for(keep.id, context)
+        if keep.last:
+            self._pulled(hold.request)
+        elif hold.request.state is State.HELD:
+            self._renew(hold)
+        return KvDone()
+
+    def _pulled(self, request: Request) -> None:
         if request.state is State.HELD:
             self.remove(request)
         else:  # decode had every block already, and the first token is still to come
             self._holds.pop(request.id, None)
 
-    async def _hold_for(self, request_id: int, context: grpc.aio.ServicerContext[KvHeader, bytes]) -> Hold:
+    async def _hold_for(self, request_id: int, context: grpc.aio.ServicerContext[Any, Any]) -> Hold:
         if request_id not in self._holds:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the KV has expired, or its request was cancelled")
         return self._holds[request_id]

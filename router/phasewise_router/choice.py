@@ -1,6 +1,7 @@
 """Which worker gets a request, judged by what the workers report."""
 
-from collections.abc import Container, Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Container, Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Protocol, TypeVar
 
@@ -8,6 +9,7 @@ from phasewise_wire.pace import ITL_SHARE
 
 _LEAST_ROOM = 0.2  # of a decode worker's time, below which it lends none
 _LEAST_SLOWDOWN = 2.0  # against prefill: chunks are small, and each new answer holds them up
+_SAVING_WORTH = 32  # tokens of waiting, for each token that need not be computed: others wait less for it
 
 
 class Candidate(Protocol):
@@ -44,6 +46,26 @@ def choose_prefill(workers: Iterable[_Worker], hashes: Sequence[object]) -> _Wor
     return min(workers, key=lambda worker: worker.pending_tokens - cached_tokens(worker, hashes))
 
 
+def choose_holder(
+    ahead: Mapping[_Worker, float], quickest: _Worker, hashes: Sequence[object], allowed_tokens: float
+) -> _Worker:
+    """The worker with most of the prompt cached, among those whose wait is worth the work that it saves.
+
+    `ahead` has each one's wait in tokens. It may pass the saving only by `allowed_tokens`.
+    """
+    best, least = quickest, cached_tokens(quickest, hashes)
+    most = 0, 0.0
+    for worker, waiting in ahead.items():
+        saved, delay = cached_tokens(worker, hashes) - least, waiting - quickest.pending_tokens
+        if (
+            saved > 0
+            and delay <= min(_SAVING_WORTH * saved, saved + allowed_tokens)
+            and (saved, -delay) > most
+        ):
+            best, most = worker, (saved, -delay)
+    return best
+
+
 def choose_decode(workers: Iterable[_Worker]) -> _Worker:
     """The one with least context to read each step."""
     return min(workers, key=_CONTEXT)
@@ -70,6 +92,6 @@ def choose_lender(
 
 
 def cached_tokens(worker: Candidate, hashes: Sequence[object]) -> int:
+    """A search is enough, since a block pool evicts a prefix only after its continuations."""
     cached = worker.cached
-    blocks = next((index for index, block_hash in enumerate(hashes) if block_hash not in cached), len(hashes))
-    return blocks * worker.block_tokens
+    return bisect_left(hashes, True, key=lambda block_hash: block_hash not in cached) * worker.block_tokens

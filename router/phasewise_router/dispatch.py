@@ -1,5 +1,6 @@
 """The queue policy: which request goes next, and to which worker. `phasewise simulate` runs it too."""
 
+import math
 from bisect import insort
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -7,7 +8,14 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
-from phasewise_router.choice import Candidate, cached_tokens, choose_decode, choose_lender, choose_prefill
+from phasewise_router.choice import (
+    Candidate,
+    cached_tokens,
+    choose_decode,
+    choose_holder,
+    choose_lender,
+    choose_prefill,
+)
 from phasewise_router.queueing import Prompt, PromptQueue
 from phasewise_router.transfers import TransferCost
 from phasewise_wire.metrics import Detour
@@ -19,6 +27,7 @@ _Assignee = TypeVar("_Assignee", bound=Candidate, contravariant=True)
 
 _LENDING_MARGIN = 0.6  # of the time left, since answers that come later take some of a lender's room
 _LENDING_FROM = 0.3  # the share of its time left that a prompt would otherwise take
+_WAITING_MARGIN = 0.9  # of the target, that a prompt may use up to wait for its prefix
 _ALONE_PENDING_TOKENS = 2048  # so that the queue stays here when decode does all the prefill
 
 
@@ -68,20 +77,27 @@ class Dispatcher(Generic[_Worker]):
         if self._policy.lend and self.transfers.is_felt and self._skip_transfer(ticket, now):
             return
         if not self.prompts and (free := [w for w in self._prefills if w.has_room and not w.draining]):
-            _assign(ticket, choose_prefill(free, ticket.hashes), self._prefills)
-            return
+            worker = self._choose(ticket, free, {}, now)
+            if worker.has_room:
+                _assign(ticket, worker, self._prefills)
+                return
         self.prompts.add(ticket)
-        self.dispatch_prompts(now)
-        if self.prompts.timely and self.prompts.timely[-1] is ticket:
+        passed_over = self.dispatch_prompts(now)
+        if self.prompts.timely and self.prompts.timely[-1] is ticket and ticket not in passed_over:
             self._triage(ticket, now)
 
     def add_answer(self, ticket: Ticket[_Worker]) -> None:
         insort(self.answers, ticket, key=attrgetter("arrived"))
         self.dispatch_answers()
 
-    def dispatch_prompts(self, now: float) -> None:
-        """Call when a worker may have gained room. A draining one is the last resort."""
+    def dispatch_prompts(self, now: float) -> list[Ticket[_Worker]]:
+        """Call when a worker may have gained room. A draining one is the last resort.
+
+        Returns the prompts that let a free worker pass, to wait for one that has their prefix.
+        """
         prompts, bound_s = self.prompts, self._policy.wait_bound_s
+        passed_over: list[Ticket[_Worker]] = []
+        promised: dict[_Worker, int] = {}  # their work
         while prompts:
             pool, alone = [w for w in self._prefills if not w.draining], False
             if not pool:
@@ -89,9 +105,14 @@ class Dispatcher(Generic[_Worker]):
                 pool, alone = (pool, True) if pool else (self._prefills, False)
             free = [w for w in pool if w.has_room and (not alone or w.pending_tokens < _ALONE_PENDING_TOKENS)]
             if not free:
-                return
+                break
             ticket = prompts.first(now, _tokens_per_s(pool) if prompts.deferred else 0.0, bound_s)
-            worker = choose_prefill(free, ticket.hashes)
+            worker = self._choose(ticket, free, promised, now)
+            if worker not in free:
+                prompts.discard(ticket)
+                passed_over.append(ticket)
+                promised[worker] = promised.get(worker, 0) + ticket.work
+                continue
             first_token = now + (worker.pending_tokens + ticket.work) * worker.prompt_token_s
             if (
                 bound_s
@@ -104,6 +125,9 @@ class Dispatcher(Generic[_Worker]):
             _assign(
                 ticket, worker, *((self._decodes, Detour.NO_PREFILL) if alone else (self._prefills, None))
             )
+        for ticket in passed_over:
+            prompts.add(ticket)
+        return passed_over
 
     def dispatch_answers(self) -> None:
         while self.answers:
@@ -113,6 +137,24 @@ class Dispatcher(Generic[_Worker]):
             if not free:
                 return
             _assign(self.answers.popleft(), choose_decode(free), self._decodes)
+
+    def _choose(
+        self, ticket: Ticket[_Worker], free: list[_Worker], promised: dict[_Worker, int], now: float
+    ) -> _Worker:
+        """One of `free`, or a busy worker whose cache is worth waiting for while the target allows it."""
+        quickest = choose_prefill(free, ticket.hashes)
+        if ticket.work == ticket.prompt_tokens or not self._policy.wait_bound_s:
+            return quickest
+        pool = [w for w in self._prefills if not w.draining]
+        if not (rate := _tokens_per_s(pool) / max(len(pool), 1)):
+            return quickest
+        waited = (now - ticket.arrived) * rate
+        ahead = {w: w.pending_tokens + promised.get(w, 0) + (0 if w.has_room else waited) for w in pool}
+        needed = quickest.pending_tokens + ticket.prompt_tokens - cached_tokens(quickest, ticket.hashes)
+        target = self._settings().ttft_target_s * rate
+        # A prompt that would be late without its prefix has nothing to lose.
+        allowed = max(_WAITING_MARGIN * target - needed, 0) if needed <= target else math.inf
+        return choose_holder(ahead, quickest, ticket.hashes, allowed)
 
     def _triage(self, ticket: Ticket[_Worker], now: float) -> None:
         """The newest prompt has to wait. Lend it, or make room for it, if its turn would come late."""

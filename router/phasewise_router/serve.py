@@ -84,7 +84,7 @@ async def run_router(
     drain_timeout: float,
 ) -> None:
     stop = stop_signal()
-    _allow_open_files()
+    allow_open_files()
     file, exporter = SettingsFile(settings_path), Exporter(identity)
     following = asyncio.create_task(file.follow())
 
@@ -110,7 +110,7 @@ async def run_router(
     following.cancel()
 
 
-def _allow_open_files() -> None:
+def allow_open_files() -> None:
     """The usual soft limit of 1,024 would be met before ours on connections, and with no reply."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):

@@ -43,7 +43,7 @@ BAD_SPECS = [
     ({"rollout": {"maxSurge": 0, "maxUnavailable": "0%"}}, "spec.rollout.maxUnavailable"),
     ({"rollout": {"progressDeadline": "0s"}}, "spec.rollout.progressDeadline"),
     ({"security": {"tlsSecretRef": {"name": "My Secret"}}}, "spec.security.tlsSecretRef.name"),
-    ({"decode": {"gpus": 2}}, "spec.decode.gpus"),
+    ({"decode": {"gpus": 65}}, "spec.decode.gpus"),
     ({"model": {"uri": "s3://bucket/model"}}, "spec.model.uri"),
     ({"model": {"uri": "file://relative"}}, "spec.model.uri"),
     ({"engine": {"type": "tensorrt"}}, "spec.engine.type"),

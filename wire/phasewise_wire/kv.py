@@ -3,16 +3,25 @@
 Decode sends the header that it expects. Prefill compares it with its own, and answers with its own,
 which decode compares in turn. Every later message is a run of whole blocks, as raw bytes: putting
 them in a protobuf field would halve the rate.
+
+Where either worker has several ranks, prefill's header names its shares, and each later message is an
+offer: the numbers of blocks that are ready. Each rank of decode reads its heads of them with ReadKv.
+Decode then calls KeepKv, to learn that the blocks were held all that time.
 """
 
+import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
 from phasewise_wire.tokens import blocks_for
-from phasewise_wire.worker_pb2 import KvHeader
+from phasewise_wire.worker_pb2 import KvHeader, KvShare
 
 CHUNK_BYTES = 1 << 20
+OFFER_BLOCKS = 128
+_NUMBER_BYTES = 4
+_OF_ONE_SIDE = ("split", "shares")
 
 
 class KvMismatchError(Exception):
@@ -46,8 +55,37 @@ class KvFormat:
 def check_headers(prefill: KvHeader, decode: KvHeader) -> None:
     for field in KvHeader.DESCRIPTOR.fields:
         sent, expected = getattr(prefill, field.name), getattr(decode, field.name)
-        if sent != expected:
+        if sent != expected and field.name not in _OF_ONE_SIDE:
             raise KvMismatchError(f"KV {field.name} differs: prefill has {sent!r}, decode has {expected!r}")
+
+
+def offer(blocks: list[int]) -> bytes:
+    return struct.pack(f"<{len(blocks)}I", *blocks)
+
+
+def offered(message: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(message) // _NUMBER_BYTES}I", message)
+
+
+def sources_of(heads: range, shares: Sequence[KvShare], turn: int) -> list[KvShare]:
+    """Which of prefill's ranks sends which of `heads`. Where several hold a head, `turn` chooses."""
+    parts, head = [], heads.start
+    while head < heads.stop:
+        if not (holders := [share for share in shares if share.first_head <= head < share.end_head]):
+            raise KvMismatchError(f"no rank of prefill holds the KV head {head}")
+        holder = holders[turn % len(holders)]
+        parts.append(KvShare(first_head=head, end_head=min(holder.end_head, heads.stop), port=holder.port))
+        head = parts[-1].end_head
+    return parts
+
+
+def whole_blocks(message: bytes, block_bytes: int, most: int) -> int:
+    count, rest = divmod(len(message), block_bytes)
+    if rest or not 0 < count <= most:
+        raise KvMismatchError(
+            f"KV length is wrong: got {len(message)} bytes, with {most} blocks of {block_bytes} bytes to come"
+        )
+    return count
 
 
 class KvReader:
@@ -55,6 +93,7 @@ class KvReader:
 
     def __init__(self, expected: KvHeader) -> None:
         self._expected = expected
+        self.shares: Sequence[KvShare] = ()
         self._header_seen = False
         self._next = expected.first_block
         self._end = blocks_for(expected.prompt_tokens, expected.block_tokens)
@@ -67,16 +106,13 @@ class KvReader:
         """The blocks of the prompt that `message` holds, or None for the header."""
         if not self._header_seen:
             try:
-                check_headers(KvHeader.FromString(message), self._expected)
+                header = KvHeader.FromString(message)
             except DecodeError:
                 raise KvMismatchError("KV stream does not begin with a header") from None
-            self._header_seen = True
+            check_headers(header, self._expected)
+            self.shares, self._header_seen = header.shares, True
             return None
-        count, rest = divmod(len(message), self._expected.block_bytes)
-        if rest or not 0 < count <= self._end - self._next:
-            raise KvMismatchError(
-                f"KV length is wrong: got {len(message)} bytes, with {self._end - self._next} blocks "
-                f"of {self._expected.block_bytes} bytes to come"
-            )
+        size = _NUMBER_BYTES if self.shares else self._expected.block_bytes
+        count = whole_blocks(message, size, self._end - self._next)
         self._next += count
         return slice(self._next - count, self._next)

@@ -6,6 +6,8 @@ from enum import StrEnum
 HTTP_PORT = 8000
 GRPC_PORT = 9000
 METRICS_PORT = 9090
+SHARE_PORTS = range(9001, 9064)  # of a split worker's further ranks
+LOOPBACK = "127.0.0.1"
 DRAIN_TIMEOUT_S = 100.0  # with the time to exit, it fits a spot node's two minutes' notice
 
 

@@ -1,6 +1,6 @@
 """The gRPC methods of a worker, and the settings of both ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +8,17 @@ import grpc
 
 from phasewise_wire.access import Access
 from phasewise_wire.roles import StartupError
-from phasewise_wire.worker_pb2 import Commands, DescribeRequest, Description, KvHeader, Report
+from phasewise_wire.worker_pb2 import (
+    Commands,
+    DescribeRequest,
+    Description,
+    KvDone,
+    KvFetch,
+    KvHeader,
+    KvKeep,
+    KvRead,
+    Report,
+)
 
 HEARTBEAT_S = 1.0
 _SERVICE = "phasewise.v1.Worker"
@@ -28,6 +38,18 @@ _SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two workers could share a port silently
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
+_METHODS: dict[str, tuple[Callable[..., Any], ...]] = {
+    "Describe": (
+        grpc.unary_unary_rpc_method_handler,
+        DescribeRequest.FromString,
+        Description.SerializeToString,
+    ),
+    "Session": (grpc.stream_stream_rpc_method_handler, Commands.FromString, Report.SerializeToString),
+    "PullKv": (grpc.unary_stream_rpc_method_handler, KvHeader.FromString),
+    "ReadKv": (grpc.unary_stream_rpc_method_handler, KvRead.FromString),
+    "KeepKv": (grpc.unary_unary_rpc_method_handler, KvKeep.FromString, KvDone.SerializeToString),
+    "FetchKv": (grpc.unary_unary_rpc_method_handler, KvFetch.FromString, KvDone.SerializeToString),
+}
 
 
 class WorkerClient:
@@ -49,6 +71,15 @@ class WorkerClient:
         self._pull_kv: grpc.aio.UnaryStreamMultiCallable[KvHeader, bytes] = self.channel.unary_stream(
             f"/{_SERVICE}/PullKv", KvHeader.SerializeToString
         )
+        self._read_kv: grpc.aio.UnaryStreamMultiCallable[KvRead, bytes] = self.channel.unary_stream(
+            f"/{_SERVICE}/ReadKv", KvRead.SerializeToString
+        )
+        self._keep_kv = self.channel.unary_unary(
+            f"/{_SERVICE}/KeepKv", KvKeep.SerializeToString, KvDone.FromString
+        )
+        self._fetch_kv = self.channel.unary_unary(
+            f"/{_SERVICE}/FetchKv", KvFetch.SerializeToString, KvDone.FromString
+        )
 
     async def describe(self, asked: DescribeRequest, timeout: float | None = None) -> Description:
         return await self._describe(asked, timeout=timeout, metadata=self._metadata())
@@ -59,29 +90,27 @@ class WorkerClient:
     def pull_kv(self, expected: KvHeader) -> grpc.aio.UnaryStreamCall[KvHeader, bytes]:
         return self._pull_kv(expected, metadata=self._metadata())
 
+    def read_kv(self, asked: KvRead) -> grpc.aio.UnaryStreamCall[KvRead, bytes]:
+        return self._read_kv(asked, metadata=self._metadata())
+
+    async def keep_kv(self, keep: KvKeep, timeout: float) -> None:
+        await self._keep_kv(keep, timeout=timeout, metadata=self._metadata())
+
+    async def fetch_kv(self, order: KvFetch) -> None:
+        """It has no deadline: the rank's own reads have, and its blocks are not free until it has ended."""
+        await self._fetch_kv(order, metadata=self._metadata())
+
     def _metadata(self) -> grpc.aio.Metadata:
         return grpc.aio.Metadata((_CREDENTIAL, self._access.credential()))
 
 
-async def start_worker_server(
-    address: str,
-    describe: Callable[..., Any],
-    session: Callable[..., Any],
-    pull_kv: Callable[..., Any],
-    access: Access | None = None,
+async def start_server(
+    address: str, handlers: Mapping[str, Callable[..., Any]], access: Access | None = None
 ) -> tuple[grpc.aio.Server, int]:
-    """Start serving, and return the server and its port."""
+    """Start serving the methods that `handlers` names, and return the server and its port."""
     access = access or Access()
     access.credential()  # so that a missing file stops the start, and not each call
-    methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-        "Describe": grpc.unary_unary_rpc_method_handler(
-            describe, DescribeRequest.FromString, Description.SerializeToString
-        ),
-        "Session": grpc.stream_stream_rpc_method_handler(
-            session, Commands.FromString, Report.SerializeToString
-        ),
-        "PullKv": grpc.unary_stream_rpc_method_handler(pull_kv, KvHeader.FromString),
-    }
+    methods = {name: _METHODS[name][0](handler, *_METHODS[name][1:]) for name, handler in handlers.items()}
     server = grpc.aio.server(handlers=[_Guard(methods, access)], options=_OPTIONS + _SERVER_OPTIONS)
     try:
         if access.tls_dirs:

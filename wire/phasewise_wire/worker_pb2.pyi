@@ -181,7 +181,7 @@ class Report(_message.Message):
     def __init__(self, load: _Optional[_Union[Load, _Mapping]] = ..., submits_seen: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., blocks_cached: _Optional[_Iterable[bytes]] = ..., blocks_evicted: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class KvHeader(_message.Message):
-    __slots__ = ("id", "revision", "layout", "dtype", "block_tokens", "block_bytes", "prompt_tokens", "first_block")
+    __slots__ = ("id", "revision", "layout", "dtype", "block_tokens", "block_bytes", "prompt_tokens", "first_block", "split", "shares")
     ID_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +190,8 @@ class KvHeader(_message.Message):
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FIRST_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
     id: int
     revision: str
     layout: str
@@ -198,4 +200,53 @@ class KvHeader(_message.Message):
     block_bytes: int
     prompt_tokens: int
     first_block: int
-    def __init__(self, id: _Optional[int] = ..., revision: _Optional[str] = ..., layout: _Optional[str] = ..., dtype: _Optional[str] = ..., block_tokens: _Optional[int] = ..., block_bytes: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., first_block: _Optional[int] = ...) -> None: ...
+    split: bool
+    shares: _containers.RepeatedCompositeFieldContainer[KvShare]
+    def __init__(self, id: _Optional[int] = ..., revision: _Optional[str] = ..., layout: _Optional[str] = ..., dtype: _Optional[str] = ..., block_tokens: _Optional[int] = ..., block_bytes: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., first_block: _Optional[int] = ..., split: _Optional[bool] = ..., shares: _Optional[_Iterable[_Union[KvShare, _Mapping]]] = ...) -> None: ...
+
+class KvShare(_message.Message):
+    __slots__ = ("first_head", "end_head", "port")
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    END_HEAD_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    first_head: int
+    end_head: int
+    port: int
+    def __init__(self, first_head: _Optional[int] = ..., end_head: _Optional[int] = ..., port: _Optional[int] = ...) -> None: ...
+
+class KvRead(_message.Message):
+    __slots__ = ("blocks", "first_head", "end_head")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    END_HEAD_FIELD_NUMBER: _ClassVar[int]
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    first_head: int
+    end_head: int
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., first_head: _Optional[int] = ..., end_head: _Optional[int] = ...) -> None: ...
+
+class KvFetch(_message.Message):
+    __slots__ = ("blocks", "parts")
+    class Part(_message.Message):
+        __slots__ = ("source", "read")
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        READ_FIELD_NUMBER: _ClassVar[int]
+        source: str
+        read: KvRead
+        def __init__(self, source: _Optional[str] = ..., read: _Optional[_Union[KvRead, _Mapping]] = ...) -> None: ...
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    parts: _containers.RepeatedCompositeFieldContainer[KvFetch.Part]
+    def __init__(self, blocks: _Optional[_Iterable[int]] = ..., parts: _Optional[_Iterable[_Union[KvFetch.Part, _Mapping]]] = ...) -> None: ...
+
+class KvKeep(_message.Message):
+    __slots__ = ("id", "last")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    last: bool
+    def __init__(self, id: _Optional[int] = ..., last: _Optional[bool] = ...) -> None: ...
+
+class KvDone(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

@@ -42,6 +42,17 @@ _worker = options(
     _engine_option("--device", click.Choice(["auto", "cpu", "cuda"]), "auto is CUDA where present."),
     _engine_option("--dtype", click.Choice(["auto", "bfloat16", "float16", "float32"]), "The number format."),
     _engine_option("--threads", COUNT, "CPU threads.  [default: all, up to the container's limit]"),
+    _engine_option(
+        "--gpus", COUNT, "Split the model over so many GPUs, or on the CPU over so many processes."
+    ),
+    _engine_option(
+        "--share-port",
+        click.IntRange(0, 65_000),
+        "Prefill: the second GPU's port. Others follow; 0 is any.",
+    ),
+    _engine_option(
+        "--kernels", click.Choice(["auto", "native", "triton", "plain"]), "auto is the fastest that works."
+    ),
     _engine_option("--max-model-len", COUNT, "The most tokens in a prompt and its answer."),
     _engine_option("--kv-cache-tokens", COUNT, "The size of the KV cache."),
     _engine_option("--block-tokens", COUNT, "The size of a KV block. Both pools must use the same."),

@@ -34,9 +34,9 @@ class Child:
         arguments: list[str],
         logs: Path,
         ports: list[int],
-        gpu: str | None,
+        gpus: list[str],
     ) -> None:
-        self.name, self.role, self.revision, self.gpu = name, role, revision, gpu
+        self.name, self.role, self.revision, self.gpus = name, role, revision, gpus
         self.ready = self.was_ready = self.leaving = False
         self.log = logs / f"{name}.log"
         self.ports = port, metrics_port = ports
@@ -44,8 +44,8 @@ class Child:
         where = flags(pod=name, host=HOST, port=port, metrics_port=metrics_port)
         # Workers share this machine's cores, so idle OpenMP threads must soon stop spinning.
         env = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1", **os.environ, PARENT_PIPE: "1"}
-        if gpu is not None:
-            env["CUDA_VISIBLE_DEVICES"] = gpu
+        if gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         with self.log.open("wb") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "phasewise_cli", role, *arguments, *where],

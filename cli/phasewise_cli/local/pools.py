@@ -12,7 +12,14 @@ from phasewise_cli.errors import InputError
 from phasewise_cli.local.child import HOST, Child, free_ports
 from phasewise_cli.local.prepare import Setup
 from phasewise_cli.local.state_dir import CREDENTIAL, SETTINGS, TARGETS, StateDir
-from phasewise_operator.launch import drain_flags, flags, identity_flags, router_settings, worker_flags
+from phasewise_operator.launch import (
+    drain_flags,
+    flags,
+    identity_flags,
+    router_settings,
+    split_flags,
+    worker_flags,
+)
 from phasewise_operator.rollout.shares import Census, Counts, Workers
 from phasewise_operator.spec import InferenceService
 from phasewise_operator.status import Problem
@@ -127,7 +134,7 @@ class LocalPools:
         return [child for child in self.children if (child.revision, child.role) == (revision, role)]
 
     def _start(self, revision: str, role: Role) -> None:
-        service, gpu = self._service, None
+        service, gpus = self._service, []
         if role is Role.ROUTER:
             arguments = (
                 identity_flags(service) + drain_flags(service) + flags(settings=self._state.path / SETTINGS)
@@ -135,9 +142,11 @@ class LocalPools:
         else:
             pool = service.spec.pool(role)
             arguments = worker_flags(service, role, revision, service.spec.model.uri, self._setup.commit)
-            arguments += flags(kv_cache_tokens=self._setup.kv_cache_tokens) + (pool.args or [])
-            if pool.gpu_count:
-                gpu = min(self._setup.gpus, key=[child.gpu for child in self.children].count, default=None)
+            arguments += flags(kv_cache_tokens=self._setup.kv_cache_tokens, share_port=0)
+            taken = [gpu for child in self.children for gpu in child.gpus]
+            if gpus := sorted(self._setup.gpus, key=taken.count)[: pool.gpu_count]:
+                arguments += split_flags(service, role)
+            arguments += pool.args or []
         ports = free_ports(
             2, {self._port, self._scaler_port, *(port for child in self.children for port in child.ports)}
         )
@@ -145,7 +154,7 @@ class LocalPools:
             ports[0] = self._port
         arguments += flags(credential_file=self._state.path / CREDENTIAL)
         child = Child(
-            f"{role}-{next(self._numbers[role])}", role, revision, arguments, self._state.logs, ports, gpu
+            f"{role}-{next(self._numbers[role])}", role, revision, arguments, self._state.logs, ports, gpus
         )
         self.children.append(child)
         self._healthy_at[child] = time.monotonic()

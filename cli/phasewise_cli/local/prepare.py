@@ -63,11 +63,14 @@ def prepare(spec: Spec, gpus: list[str]) -> Setup:
         raise InputError(
             "the torch engine needs torch: install Phasewise's [torch] extra, as the README shows"
         )
+    for role in POOLS:
+        if 0 < len(gpus) < (count := spec.pool(role).gpu_count):
+            raise InputError(f"spec.{role}.gpus is {count}, but this machine has {len(gpus)}")
     from phasewise_engine.sources import resolve_commit, runnable_model
 
     commit = resolve_commit(spec.model.uri, model_revision(spec)) if needs_commit(spec) else None
     runnable_model(spec.model.uri, commit or "")
-    shared = 0 < len(gpus) < sum(spec.pool(role).max_replicas for role in POOLS)
+    shared = 0 < len(gpus) < spec.gpus({role: spec.pool(role).max_replicas for role in POOLS})
     return Setup(commit, gpus, _SHARED_GPU_KV_TOKENS if shared and not spec.engine.kv_cache_tokens else None)
 
 

@@ -7,6 +7,7 @@ of all the request's digests. So a block that is lost or mixed up changes the an
 import asyncio
 import time
 from array import array
+from concurrent.futures import Executor
 
 from phasewise_engine.draws import MASK_64, draw_bits
 from phasewise_engine.options import EngineOptions
@@ -15,7 +16,9 @@ from phasewise_engine.scheduler import Chunk
 from phasewise_engine.simulated import vocabulary
 from phasewise_engine.simulated.profiles import PROFILES
 from phasewise_wire.kv import KvFormat
+from phasewise_wire.roles import Role
 from phasewise_wire.tokens import blocks_for
+from phasewise_wire.worker_pb2 import KvShare
 
 _TIMER_SLACK_S = 0.004
 
@@ -34,12 +37,15 @@ class Timeline:
 
 
 class SimulatedRunner:
+    heads, head_bytes, tail_tokens = range(1), 8, 0
+    copier: Executor | None = None
+
     def __init__(self, options: EngineOptions) -> None:
         self._profile = profile = PROFILES[options.profile]
         self._block_tokens = size = options.block_tokens
         self._bandwidth = options.kv_bandwidth
         self.total_blocks = blocks_for(options.kv_cache_tokens or profile.kv_tokens, size)
-        self.kv_format = KvFormat(f"digest/{options.profile}", "uint64", size, 8)
+        self.kv_format = KvFormat(f"digest/{options.profile}", "uint64", size, self.head_bytes)
         transfer = f"{self._bandwidth / 1e9:g}GB/s" if self._bandwidth else "free"
         self.card = ModelCard(
             max_model_len=context_limit(
@@ -69,10 +75,10 @@ class SimulatedRunner:
         await sleeping
         return tokens
 
-    def read_blocks(self, blocks: list[int]) -> bytes:
+    def read_blocks(self, blocks: list[int], heads: range | None = None) -> bytes:
         return array("Q", [self._digests[block] for block in blocks]).tobytes()
 
-    def write_blocks(self, blocks: list[int], data: bytes) -> None:
+    def write_blocks(self, blocks: list[int], data: bytes, heads: range | None = None) -> None:
         for block, digest in zip(blocks, array("Q", data), strict=True):
             self._digests[block] = digest
 
@@ -80,6 +86,12 @@ class SimulatedRunner:
         if self._bandwidth:
             real_bytes = blocks * self._block_tokens * self._profile.kv_bytes_per_token
             await self._link.occupy(real_bytes / self._bandwidth)
+
+    async def start_shares(self, role: Role, host: str) -> list[KvShare]:
+        return [KvShare(end_head=1)]
+
+    def close(self) -> None:
+        """It has no processes."""
 
     def _digest(self, chunk: Chunk) -> None:
         for position, token in enumerate(chunk.tokens, chunk.start):

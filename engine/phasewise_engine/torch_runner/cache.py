@@ -2,60 +2,81 @@
 
 import math
 import mmap
+from contextlib import suppress
 
 import torch
-from torch import Tensor
 
 from phasewise_engine.architecture import Architecture
+from phasewise_engine.torch_runner.staging import Staging
 from phasewise_wire.kv import KvFormat
 
 
 def kv_format(model: Architecture, dtype: torch.dtype, block_tokens: int) -> KvFormat:
-    shape = _block_shape(model, block_tokens)
-    layout = "layers={},kv={},tokens={},heads={},dim={}".format(*shape)
+    """Of the whole model, however many ranks share it."""
+    shape = model.kv_heads, *_head_shape(model, block_tokens)
+    layout = "heads={},layers={},kv={},tokens={},dim={}".format(*shape)
     name = str(dtype).removeprefix("torch.")
     return KvFormat(layout, name, block_tokens, math.prod(shape) * dtype.itemsize)
 
 
-def _block_shape(model: Architecture, block_tokens: int) -> tuple[int, ...]:
-    return model.layers, 2, block_tokens, model.kv_heads, model.head_dim
+def _head_shape(model: Architecture, block_tokens: int) -> tuple[int, ...]:
+    return model.layers, 2, block_tokens, model.head_dim
 
 
 class KvCache:
-    """A block holds all its layers side by side, so sending one is a single copy.
+    """[blocks, heads, layers, key or value, tokens, head_dim], so any run of a block's heads is one copy.
 
     It starts as zeros: attention masks the unused end of a block, but a NaN there would still spread.
     """
 
     def __init__(
-        self, model: Architecture, blocks: int, block_tokens: int, device: torch.device, dtype: torch.dtype
+        self,
+        model: Architecture,
+        heads: range,
+        blocks: int,
+        block_tokens: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        self.block_tokens = block_tokens
-        self.format = kv_format(model, dtype, block_tokens)
-        size = blocks * self.format.block_bytes
-        self._host: memoryview | None = None
+        self.heads, self.blocks, self.block_tokens = heads, blocks, block_tokens
+        shape = _head_shape(model, block_tokens)
+        self.head_bytes = math.prod(shape) * dtype.itemsize
+        self._block_bytes = len(heads) * self.head_bytes
+        self._staging: Staging | None = None
         if device.type == "cpu":
-            self._host = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))  # costs memory only once used
+            self._host = _lazy_zeros(blocks * self._block_bytes)
             raw = torch.frombuffer(self._host, dtype=torch.uint8)
         else:
-            raw = torch.zeros(size, dtype=torch.uint8, device=device)
-        self._rows = raw.view(blocks, -1)
-        data = raw.view(dtype).view(blocks, *_block_shape(model, block_tokens))
-        self.layers: list[tuple[Tensor, Tensor]] = [
-            (data[:, layer, 0], data[:, layer, 1]) for layer in range(model.layers)
-        ]  # keys and values, each [blocks, block_tokens, kv_heads, head_dim]
+            raw = torch.zeros(blocks * self._block_bytes, dtype=torch.uint8, device=device)
+            self._staging = Staging(raw.view(blocks, -1))
+        self.data = raw.view(dtype).view(blocks, len(heads), *shape)
 
-    def read(self, blocks: list[int]) -> bytes:
-        if self._host is None:
-            return self._rows[blocks].cpu().numpy().tobytes()
-        size = self.format.block_bytes
-        return b"".join(self._host[block * size : (block + 1) * size] for block in blocks)
+    def read(self, blocks: list[int], heads: range | None = None) -> bytes:
+        span = self._span(heads)
+        if self._staging:
+            return self._staging.read(blocks, span)
+        return b"".join([self._block(block)[span] for block in blocks])
 
-    def write(self, blocks: list[int], data: bytes) -> None:
-        if self._host is None:
-            rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(len(blocks), -1)
-            self._rows[blocks] = rows.to(self._rows.device)
-            return
-        size, source = self.format.block_bytes, memoryview(data)
+    def write(self, blocks: list[int], data: bytes, heads: range | None = None) -> None:
+        span = self._span(heads)
+        if self._staging:
+            return self._staging.write(blocks, span, data)
+        size, source = span.stop - span.start, memoryview(data)
         for index, block in enumerate(blocks):
-            self._host[block * size : (block + 1) * size] = source[index * size : (index + 1) * size]
+            self._block(block)[span] = source[index * size : (index + 1) * size]
+
+    def _block(self, block: int) -> memoryview:
+        return self._host[block * self._block_bytes : (block + 1) * self._block_bytes]
+
+    def _span(self, heads: range | None) -> slice:
+        """The bytes of a block that hold these of the model's heads."""
+        heads, first = heads or self.heads, self.heads.start
+        return slice((heads.start - first) * self.head_bytes, (heads.stop - first) * self.head_bytes)
+
+
+def _lazy_zeros(size: int) -> memoryview:
+    """It costs memory only once used. With small pages, each layer of each block would miss the TLB."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)

@@ -2,21 +2,29 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from phasewise_wire.roles import StartupError
 
-_CPU_KV_TOKENS = 32_768
-_GPU_SHARE_FOR_KV = 0.85  # of what the weights leave; the rest is for activations
+CPU_KV_TOKENS = 32_768
+_GPU_SHARE_KEPT_FREE = 0.03  # against fragments, and for what CUDA and NCCL take outside torch
 
 
-def choose_device(asked: str) -> torch.device:
+def choose_device(asked: str, rank: int = 0, ranks: int = 1) -> torch.device:
+    """It becomes this thread's device."""
     if asked == "cuda" and not torch.cuda.is_available():
         raise StartupError("--device is cuda, but torch finds no CUDA device")
-    return torch.device("cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu")
+    if asked == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    if ranks > torch.cuda.device_count():
+        raise StartupError(f"gpus is {ranks}, but torch finds only {torch.cuda.device_count()}")
+    torch.cuda.set_device(rank)
+    return torch.device("cuda", rank)
 
 
 def choose_dtype(asked: str, device: torch.device) -> torch.dtype:
@@ -30,9 +38,14 @@ def choose_dtype(asked: str, device: torch.device) -> torch.dtype:
 
 def cpu_has_bfloat16() -> bool:
     """Without these instructions, bfloat16 is emulated and slower than float32."""
+    return not cpu_flags().isdisjoint({"avx512_bf16", "amx_bf16", "bf16"})
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
     with suppress(OSError):
-        return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-    return False
+        return frozenset(Path("/proc/cpuinfo").read_text().split())
+    return frozenset()
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
@@ -46,10 +59,22 @@ def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return cpus
 
 
-def default_kv_tokens(device: torch.device, bytes_per_token: int) -> int:
-    """Call this once the weights are loaded."""
-    if device.type != "cuda":
-        return _CPU_KV_TOKENS
+def finish_work(device: torch.device) -> None:
+    """Wait for this thread's stream, and not for transfers."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """The most GPU memory that `work` takes."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def spare_bytes(kept: int) -> int:
+    """The GPU's free memory, less `kept` and a margin."""
     torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(device)
-    return int(free * _GPU_SHARE_FOR_KV) // bytes_per_token
+    free, total = torch.cuda.mem_get_info()
+    return max(0, free - kept - int(total * _GPU_SHARE_KEPT_FREE))

@@ -1,74 +1,121 @@
 """The forward pass of a Llama-family model, over the tokens of many requests laid end to end."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import rms_norm
 
 from phasewise_engine.architecture import Architecture
-from phasewise_engine.torch_runner.attention import PagedAttention
-from phasewise_engine.torch_runner.rope import Rope, rotate
-from phasewise_engine.torch_runner.weights import Linear, Weights
+from phasewise_engine.split import Shard, scaled
+from phasewise_engine.torch_runner import collectives
+from phasewise_engine.torch_runner.batch import Batch
+from phasewise_engine.torch_runner.cache import KvCache
+from phasewise_engine.torch_runner.kernels.plain import Kernels, Projection
+from phasewise_engine.torch_runner.kernels.step import Attention, Step
+from phasewise_engine.torch_runner.rope import Rope
+from phasewise_engine.torch_runner.weights import Weights
 
 
-class Norm:
-    def __init__(self, weight: Tensor, eps: float) -> None:
-        self._weight, self._eps = weight, eps
+class _Loader:
+    """Cuts one rank's part out of the tensors whose names begin with `prefix`."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self._weight.shape, self._weight, self._eps)
+    def __init__(self, weights: Weights, kernels: Kernels, hidden: int, prefix: str) -> None:
+        self._weights, self._kernels, self._hidden, self._prefix = weights, kernels, hidden, prefix
+
+    def norm(self, name: str, size: int) -> Tensor:
+        return self._kernels.as_activation(self._weights.tensor(f"{self._prefix}{name}.weight", size))
+
+    def outputs(self, *parts: tuple[str, int, range]) -> tuple[list[Tensor], Tensor | None]:
+        """Several projections of the hidden state, each given by its name, its size and this rank's rows."""
+
+        def cut(kind: str, *inputs: int) -> list[Tensor]:
+            return [
+                self._weights.tensor(f"{self._prefix}{name}.{kind}", size, *inputs)[own.start : own.stop]
+                for name, size, own in parts
+            ]
+
+        has_bias = any(f"{self._prefix}{name}.bias" in self._weights for name, _, _ in parts)
+        return cut("weight", self._hidden), torch.cat(cut("bias")) if has_bias else None
+
+    def inputs(self, name: str, size: int, own: range) -> Projection:
+        """A projection to the hidden state. The ranks' results are summed, so only one adds the bias."""
+        name = self._prefix + name
+        weight = self._weights.tensor(f"{name}.weight", self._hidden, size)[:, own.start : own.stop]
+        has_bias = own.start == 0 and f"{name}.bias" in self._weights
+        return self._kernels.linear(
+            [weight], self._weights.tensor(f"{name}.bias", self._hidden) if has_bias else None
+        )
 
 
 class Layer:
-    def __init__(self, index: int, model: Architecture, weights: Weights) -> None:
-        self._index, self._model = index, model
-        prefix = f"model.layers.{index}."
-        attention, mlp = prefix + "self_attn.", prefix + "mlp."
-        queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    def __init__(
+        self, index: int, model: Architecture, shard: Shard, weights: Weights, kernels: Kernels
+    ) -> None:
+        self._index, self._eps, self._add_norm = index, model.norm_eps, kernels.add_norm
+        self._summed: Callable[[Tensor], Tensor] = collectives.summed if shard.ranks > 1 else lambda x: x
+        load, dim = _Loader(weights, kernels, model.hidden, f"model.layers.{index}."), model.head_dim
+        queries = model.heads * dim, scaled(shard.heads, dim)
+        keys = model.kv_heads * dim, scaled(shard.kv_heads, dim)
+        inner = model.intermediate, shard.intermediate
 
-        def norm(name: str, size: int) -> Norm:
-            return Norm(weights.tensor(f"{prefix}{name}.weight", size), model.norm_eps)
-
-        self._attention_norm = norm("input_layernorm", model.hidden)
-        self._qkv = weights.linear(attention, model.hidden, q_proj=queries, k_proj=keys, v_proj=keys)
-        self._qk_norms = (
-            [norm(f"self_attn.{x}_norm", model.head_dim) for x in "qk"] if model.qk_norm else None
+        self._attention_norm = load.norm("input_layernorm", model.hidden)
+        self._qkv = kernels.linear(
+            *load.outputs(
+                ("self_attn.q_proj", *queries), ("self_attn.k_proj", *keys), ("self_attn.v_proj", *keys)
+            )
         )
-        self._output = weights.linear(attention, queries, o_proj=model.hidden)
-        self._mlp_norm = norm("post_attention_layernorm", model.hidden)
-        self._gate_up = weights.linear(
-            mlp, model.hidden, gate_proj=model.intermediate, up_proj=model.intermediate
-        )
-        self._down = weights.linear(mlp, model.intermediate, down_proj=model.hidden)
+        self._qk_norm = None
+        if model.qk_norm:
+            q_norm, k_norm = load.norm("self_attn.q_norm", dim), load.norm("self_attn.k_norm", dim)
+            self._qk_norm = torch.stack([q_norm] * len(shard.heads) + [k_norm] * len(shard.kv_heads))
+        self._output = load.inputs("self_attn.o_proj", *queries)
+        self._mlp_norm = load.norm("post_attention_layernorm", model.hidden)
+        self._gated = kernels.gated(*load.outputs(("mlp.gate_proj", *inner), ("mlp.up_proj", *inner)))
+        self._down = load.inputs("mlp.down_proj", *inner)
 
-    def __call__(self, x: Tensor, rotation: tuple[Tensor, Tensor], attend: PagedAttention) -> Tensor:
-        heads, kv_heads = self._model.heads, self._model.kv_heads
-        qkv = self._qkv(self._attention_norm(x)).view(len(x), -1, self._model.head_dim)
-        qk, v = qkv[:, :-kv_heads], qkv[:, -kv_heads:]
-        if self._qk_norms:
-            qk = torch.cat([self._qk_norms[0](qk[:, :heads]), self._qk_norms[1](qk[:, heads:])], 1)
-        qk = rotate(qk, *rotation)
-        x = x + self._output(attend(self._index, qk[:, :heads], qk[:, heads:], v))
-        gate, up = self._gate_up(self._mlp_norm(x)).chunk(2, -1)
-        return x + self._down(silu(gate).mul_(up))
+    def attend(self, x: Tensor, delta: Tensor | None, attention: Attention) -> Tensor:
+        """Like `finish`, it first adds to `x` in place what the stage before it gave."""
+        qkv = self._qkv(self._add_norm(x, delta, self._attention_norm, self._eps))
+        if (gain := self._qk_norm) is not None:
+            qk = qkv[:, : gain.numel()].unflatten(1, gain.shape)
+            torch.mul(rms_norm(qk, gain.shape[1:], None, self._eps), gain, out=qk)
+        return attention(self._index, qkv)
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        normed = self._add_norm(x, self._summed(self._output(attended)), self._mlp_norm, self._eps)
+        return self._summed(self._down(self._gated(normed)))
 
 
 class Llama:
-    def __init__(self, model: Architecture, weights: Weights) -> None:
-        self._embeddings = weights.tensor("model.embed_tokens.weight", model.vocab_size, model.hidden)
-        self._rope = Rope(model.rope, model.head_dim, self._embeddings.device)
-        self._layers = [Layer(index, model, weights) for index in range(model.layers)]
-        self._norm = Norm(weights.tensor("model.norm.weight", model.hidden), model.norm_eps)
+    def __init__(self, model: Architecture, shard: Shard, weights: Weights, kernels: Kernels) -> None:
+        self._model, self._shard, self._kernels = model, shard, kernels
+        load, words = _Loader(weights, kernels, model.hidden, ""), shard.vocabulary
+        self._embeddings = kernels.as_weight(
+            weights.tensor("model.embed_tokens.weight", model.vocab_size, model.hidden)
+        )
+        self._rope = Rope(model.rope, model.head_dim, kernels.device)
+        self._layers = [Layer(index, model, shard, weights, kernels) for index in range(model.layers)]
+        self._norm = load.norm("model.norm", model.hidden)
         if model.tied_embeddings:
-            self._head = Linear(self._embeddings)
+            self._head = kernels.linear([self._embeddings[words.start : words.stop]], None)
         else:
-            self._head = weights.linear("", model.hidden, lm_head=model.vocab_size)
+            self._head = kernels.linear(*load.outputs(("lm_head", model.vocab_size, words)))
 
-    def hidden_states(self, tokens: list[int], attend: PagedAttention) -> Tensor:
-        x = self._embeddings[tokens]
-        rotation = self._rope.at(attend.positions, x.dtype)
-        for layer in self._layers:
-            x = layer(x, rotation, attend)
-        return x
-
-    def logits(self, hidden_states: Tensor) -> Tensor:
-        return self._head(self._norm(hidden_states)).float()
+    def logits(self, batch: Batch, data: Tensor, cache: KvCache) -> Tensor | None:
+        """A row for each request that samples, if any does. `data` is the batch's own, on the device."""
+        arrays, heads = batch.arrays(data), len(self._shard.heads)
+        step = Step(batch, arrays, *self._rope.at(arrays.positions), cache, heads, self._model.sliding_window)
+        attention = self._kernels.attention(step)
+        x, delta = self._embeddings.index_select(0, arrays.tokens).to(self._kernels.activations), None
+        *layers, last = self._layers
+        for layer in layers:
+            delta = layer.finish(x, layer.attend(x, delta, attention))
+        attended = last.attend(x, delta, attention)
+        if not batch.samples:
+            return None
+        if batch.samples < batch.tokens:  # the other tokens have left their KV, and are of no further use
+            x, attended = x.index_select(0, arrays.sampled), attended.index_select(0, arrays.sampled)
+        normed = self._kernels.add_norm(x, last.finish(x, attended), self._norm, self._model.norm_eps)
+        logits = self._head(normed)
+        return collectives.joined(logits, self._model.vocab_size) if self._shard.ranks > 1 else logits

@@ -19,15 +19,10 @@ class Rope:
         if kind == "yarn":
             self._gain = parameters.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1))
 
-    def at(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The factors for `rotate`, each [tokens, 1, head_dim]."""
-        angles = positions[:, None, None].float() * self._frequencies
-        cos, sin = (angles.cos() * self._gain).to(dtype), (angles.sin() * self._gain).to(dtype)
-        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+    def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The cosines and sines, each [tokens, head_dim / 2]."""
+        angles = positions[:, None].float() * self._frequencies
+        return angles.cos() * self._gain, angles.sin() * self._gain
 
 
 def _share_slowed(parameters: dict[str, Any], frequencies: Tensor) -> Tensor:

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import tempfile
 from concurrent.futures import Executor
-from itertools import accumulate
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,66 +15,98 @@ from phasewise_engine.options import EngineOptions
 from phasewise_engine.runner import ModelCard, context_limit
 from phasewise_engine.scheduler import Chunk
 from phasewise_engine.sources import runnable_model
-from phasewise_engine.torch_runner import hardware
-from phasewise_engine.torch_runner.attention import PagedAttention
-from phasewise_engine.torch_runner.cache import KvCache, kv_format
-from phasewise_engine.torch_runner.model import Llama
+from phasewise_engine.split import shard_of
+from phasewise_engine.torch_runner import collectives
+from phasewise_engine.torch_runner.batch import Batcher
+from phasewise_engine.torch_runner.cache import kv_format
+from phasewise_engine.torch_runner.followers import Followers
+from phasewise_engine.torch_runner.rank import Job, Rank
 from phasewise_engine.torch_runner.sampling import sample
-from phasewise_engine.torch_runner.weights import Weights
-from phasewise_wire.roles import StartupError
+from phasewise_engine.torch_runner.store import CacheStore
+from phasewise_wire.roles import Role, StartupError
 from phasewise_wire.tokens import blocks_for
+from phasewise_wire.worker_pb2 import KvShare, TokenizerFiles
 
 log = logging.getLogger(__name__)
 
+# A CPU computes these for longer than the chunk before takes to send, and a further step costs it little.
+_CPU_TAIL_TOKENS = 128
 
-class TorchRunner:
-    def __init__(self, options: EngineOptions, thread: Executor) -> None:
-        self._thread = thread
-        model, folder = runnable_model(options.model, options.model_revision)
-        tokenizer = checkpoint.tokenizer_files(folder)
-        device = hardware.choose_device(options.device)
-        dtype = hardware.choose_dtype(options.dtype, device)
-        torch.set_num_threads(options.threads or hardware.usable_cpus())
-        log.info("loading %s on %s in %s, with %d threads", folder, device, dtype, torch.get_num_threads())
 
-        size = options.block_tokens
-        self.kv_format = kv_format(model, dtype, size)
+class TorchRunner(CacheStore):
+    def __init__(self, options: EngineOptions, thread: Executor, job: Job | None = None) -> None:
+        """With a `job`, `options.model` is not read."""
+        job = job or Job(options, *runnable_model(options.model, options.model_revision, options.gpus))
+        model, folder = job.model, job.folder
+        tokenizer = checkpoint.tokenizer_files(folder) if folder else TokenizerFiles()
+        eos_tokens = checkpoint.eos_tokens(folder) if folder else frozenset()
+        self._thread, self._job, self._batcher = thread, job, Batcher(options.block_tokens)
+        self.rank = rank = Rank(job, 0)
+        self.kv_format = kv_format(model, rank.dtype, options.block_tokens)
+        self.tail_tokens = _CPU_TAIL_TOKENS if rank.device.type == "cpu" else 0
+        log.info("loading %s on %d x %s, in %s", folder, options.gpus, rank.device.type, rank.dtype)
+        self._followers = Followers(job)
+        self._meeting: tempfile.TemporaryDirectory[str] | None = None
         try:
-            self._model = Llama(model, Weights(folder, device, dtype))
-            tokens = options.kv_cache_tokens or hardware.default_kv_tokens(
-                device, self.kv_format.block_bytes // size
-            )
-            self.total_blocks = blocks_for(tokens, size)
-            limit = context_limit(options.max_model_len, model.max_positions, self.total_blocks * size)
-            self._cache = KvCache(model, self.total_blocks, size, device, dtype)
-        except (torch.OutOfMemoryError, OSError) as error:
-            raise StartupError(f"the model and its KV cache do not fit in {device} memory: {error}") from None
-        self._window = model.sliding_window
-        self.card = ModelCard(limit, model.vocab_size, checkpoint.eos_tokens(folder), tokenizer)
-        self._eos_tokens = [token for token in self.card.eos_tokens if 0 <= token < model.vocab_size]
+            limit = self._load()
+        except BaseException:
+            self.close()
+            raise
+        super().__init__(rank.cache)
+        self.card = ModelCard(limit, model.vocab_size, eos_tokens, tokenizer)
+        self._eos_tokens = [token for token in eos_tokens if 0 <= token < model.vocab_size]
 
     async def step(self, chunks: list[Chunk]) -> list[int]:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._step, chunks)
-
-    def read_blocks(self, blocks: list[int]) -> bytes:
-        return self._cache.read(blocks)
-
-    def write_blocks(self, blocks: list[int], data: bytes) -> None:
-        self._cache.write(blocks, data)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self.next_tokens, chunks)
 
     async def pace_transfer(self, blocks: int) -> None:
         """A real link sets its own pace."""
 
-    @torch.inference_mode()
+    async def start_shares(self, role: Role, host: str) -> list[KvShare]:
+        self._followers.begin("serve", role, host)
+        ports = [0, *await asyncio.to_thread(self._followers.results)]
+        heads = [shard_of(self._job.model, index, len(ports)).kv_heads for index in range(len(ports))]
+        return [
+            KvShare(first_head=own.start, end_head=own.stop, port=port)
+            for own, port in zip(heads, ports, strict=True)
+        ]
+
+    def close(self) -> None:
+        self._followers.close()
+        if self._meeting:
+            collectives.leave()
+            self._meeting.cleanup()
+
     def logits(self, chunks: list[Chunk]) -> Tensor | None:
         """Run the forward pass. The result has a row for each chunk that samples, if any does."""
-        attention = PagedAttention(chunks, self._cache, self._window)
-        hidden = self._model.hidden_states([token for chunk in chunks for token in chunk.tokens], attention)
-        ends = accumulate(chunk.size for chunk in chunks)
-        rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.samples]
-        return self._model.logits(hidden[rows]) if rows else None
+        logits: Tensor | None = self._on_all_ranks("forward", self._batcher.batch(chunks))[0]
+        return logits
 
     @torch.inference_mode()
-    def _step(self, chunks: list[Chunk]) -> list[int]:
+    def next_tokens(self, chunks: list[Chunk]) -> list[int]:
         logits = self.logits(chunks)
         return [] if logits is None else sample(logits, [c for c in chunks if c.samples], self._eos_tokens)
+
+    def _load(self) -> int:
+        """Returns the longest request."""
+        options, size, device = self._job.options, self._job.options.block_tokens, self.rank.device
+        try:
+            kernels = self._on_all_ranks("load")
+            if options.gpus > 1:
+                self._meeting = tempfile.TemporaryDirectory(prefix="phasewise-ranks-")
+                self._on_all_ranks("join", Path(self._meeting.name, "ranks"))
+            blocks = blocks_for(options.kv_cache_tokens or min(self._on_all_ranks("room_tokens")), size)
+            limit = context_limit(options.max_model_len, self._job.model.max_positions, blocks * size)
+            # Plain attention plans each step on the host, so a graph of it would repeat one step for ever.
+            self._on_all_ranks(
+                "allocate", blocks, limit, device.type == "cuda" and set(kernels) == {"triton"}
+            )
+        except (torch.OutOfMemoryError, OSError) as error:
+            raise StartupError(f"the model and its KV cache do not fit in {device} memory: {error}") from None
+        self.kernels = ", ".join(sorted(set(kernels)))
+        log.info("using the %s kernels, with %d threads", self.kernels, torch.get_num_threads())
+        return limit
+
+    def _on_all_ranks(self, method: str, *arguments: object) -> list[Any]:
+        self._followers.begin(method, *arguments)
+        return [getattr(self.rank, method)(*arguments), *self._followers.results()]

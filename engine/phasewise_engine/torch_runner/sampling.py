@@ -7,21 +7,66 @@ from phasewise_engine.draws import draw_uniform
 from phasewise_engine.scheduler import Chunk
 from phasewise_wire.worker_pb2 import Sampling
 
+SORTING_BYTES = 512 << 20  # of GPU memory, that sampling may take
+_SORTING_BYTES_A_LOGIT = 64
 _GREEDY_BELOW = 1e-5
 _LIKELY_NUCLEUS = 256
 
 
 def sample(logits: Tensor, chunks: list[Chunk], eos_tokens: list[int]) -> list[int]:
     """One token for each row of `logits`, which is changed in place."""
-    for row, chunk in enumerate(chunks):
-        if chunk.end - chunk.request.prompt_len < chunk.request.sampling.min_tokens:
-            logits[row, eos_tokens] = -torch.inf
-    tokens = logits.argmax(-1)
-    for row, chunk in enumerate(chunks):
-        sampling = chunk.request.sampling
-        if sampling.temperature >= _GREEDY_BELOW:
-            tokens[row] = draw_token(logits[row], sampling, draw_uniform(sampling.seed, chunk.end))
-    return tokens.tolist()
+    short = [
+        row for row, c in enumerate(chunks) if c.end - c.request.prompt_len < c.request.sampling.min_tokens
+    ]
+    if short and eos_tokens:
+        logits[[[row] for row in short], eos_tokens] = -torch.inf
+    draws = {
+        row: (sampling, draw_uniform(sampling.seed, chunk.end))
+        for row, chunk in enumerate(chunks)
+        if (sampling := chunk.request.sampling).temperature >= _GREEDY_BELOW
+    }
+    if not logits.is_cpu:
+        return sample_on_device(logits, draws).tolist()
+    best = logits.numpy().argmax(-1).tolist()  # ten times as fast as torch's
+    return [
+        int(draw_token(logits[row], *draws[row])) if row in draws else token for row, token in enumerate(best)
+    ]
+
+
+def sample_on_device(logits: Tensor, draws: dict[int, tuple[Sampling, float]]) -> Tensor:
+    """What `draw_token` gives for the rows in `draws`, and the best token for the rest, on the device."""
+    tokens, size = logits.argmax(-1), logits.shape[1]
+    by_need: dict[bool, list[tuple[float, ...]]] = {False: [], True: []}
+    for row, (sampling, uniform) in draws.items():
+        top_k = min(sampling.top_k or size, size)
+        by_need[top_k < size or sampling.top_p < 1].append(
+            (row, sampling.temperature, top_k, sampling.top_p, uniform)
+        )
+    at_once = max(1, SORTING_BYTES // (_SORTING_BYTES_A_LOGIT * size))
+    for sorts, settings in by_need.items():
+        for first in range(0, len(settings), at_once):
+            table = torch.tensor(settings[first : first + at_once], dtype=torch.float64, device=logits.device)
+            rows, temperature, top_k, top_p, uniforms = table.split(1, 1)
+            rows = rows.flatten().long()
+            scores = logits[rows] / temperature.float()
+            tokens[rows] = (
+                _draw_sorted(scores, top_k, top_p, uniforms) if sorts else _pick(scores.softmax(-1), uniforms)
+            ).flatten()
+    return tokens
+
+
+def _draw_sorted(scores: Tensor, top_k: Tensor, top_p: Tensor, uniforms: Tensor) -> Tensor:
+    scores, ids = scores.sort(descending=True)
+    places = torch.arange(scores.shape[1], device=scores.device)
+    probabilities = scores.masked_fill_(places >= top_k, -torch.inf).softmax(-1)
+    last_kept = (probabilities.cumsum(-1) < top_p).sum(-1, keepdim=True)
+    return ids.gather(1, _pick(probabilities.masked_fill_((places > last_kept) & (top_p < 1), 0), uniforms))
+
+
+def _pick(probabilities: Tensor, uniforms: Tensor | float) -> Tensor:
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    index = torch.searchsorted(cumulative, cumulative[..., -1:] * uniforms, right=True)
+    return index.clamp(max=cumulative.shape[-1] - 1)
 
 
 def draw_token(logits: Tensor, sampling: Sampling, uniform: float) -> Tensor:
@@ -38,8 +83,5 @@ def draw_token(logits: Tensor, sampling: Sampling, uniform: float) -> Tensor:
             best, order = probabilities.sort(descending=True)
         kept = int((best.cumsum(0) < sampling.top_p).sum()) + 1
         probabilities, ids = best[:kept], order if ids is None else ids[order]
-    cumulative = probabilities.cumsum(0, dtype=torch.float64)
-    index = torch.searchsorted(cumulative, cumulative[-1] * uniform, right=True).clamp(
-        max=len(cumulative) - 1
-    )
+    index = _pick(probabilities, uniform)[0]
     return index if ids is None else ids[index]

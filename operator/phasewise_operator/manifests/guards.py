@@ -6,7 +6,7 @@ from phasewise_operator import names
 from phasewise_operator.manifests.metadata import Manifest, owned, selector
 from phasewise_operator.manifests.secrets import CREDENTIAL_KEY, credential_name
 from phasewise_operator.spec import InferenceService
-from phasewise_wire.roles import Role
+from phasewise_wire.roles import SHARE_PORTS, Role
 
 
 def credential(service: InferenceService, secret: str) -> Manifest:
@@ -21,9 +21,10 @@ def credential(service: InferenceService, secret: str) -> Manifest:
 def network_policy(service: InferenceService, metrics_from: Sequence[Manifest]) -> Manifest:
     """Only routers have a port named http, and only workers one named grpc."""
     ours = {"matchLabels": selector(service)}
+    shares = {"port": SHARE_PORTS[0], "endPort": SHARE_PORTS[-1]}
     ingress = [
         {"ports": [{"port": "http"}]},
-        {"ports": [{"port": "grpc"}], "from": [{"podSelector": ours}]},
+        {"ports": [{"port": "grpc"}, shares], "from": [{"podSelector": ours}]},
         {"ports": [{"port": "metrics"}], "from": list(metrics_from)},
     ]
     return {

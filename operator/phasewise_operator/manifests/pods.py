@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from phasewise_operator import names
-from phasewise_operator.launch import drain_flags, flags, identity_flags, worker_flags
+from phasewise_operator.launch import drain_flags, flags, identity_flags, split_flags, worker_flags
 from phasewise_operator.manifests.merge import merge
 from phasewise_operator.manifests.metadata import CHECK, FETCH, Manifest, selector
 from phasewise_operator.manifests.secrets import give_access, give_api_keys, mount, tls_of, wanted_tls
@@ -55,7 +55,8 @@ def worker_template(
         uri = f"file:///models/{path}"
     default_image = images.cuda_worker if pool.gpu_count else images.cpu_worker
     image = engine.image or (images.control_plane if engine.is_simulated else default_image)
-    spec = _pod_spec(image, [role, *worker_flags(service, role, revision, uri, commit)], images)
+    command = [role, *worker_flags(service, role, revision, uri, commit), *split_flags(service, role)]
+    spec = _pod_spec(image, command, images)
     main = spec["containers"][0]
     main["args"] = pool.args or []
     _serve(spec, service, "grpc", GRPC_PORT)

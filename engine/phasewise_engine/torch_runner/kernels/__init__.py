@@ -1,0 +1,1 @@
+"""The operations of a forward pass, three times: in plain torch, in C++ for CPUs and in Triton for GPUs."""
