@@ -4,7 +4,8 @@
 # e2e/images.py makes the test images without Docker. Keep the two in step.
 
 FROM python:3.11-slim AS build-control-plane
-RUN pip install --no-cache-dir uv && uv venv /opt/phasewise
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ \
+    && pip install --no-cache-dir uv && uv venv /opt/phasewise
 # Pods have a read-only root, so bytecode is compiled here or never.
 ENV VIRTUAL_ENV=/opt/phasewise UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 WORKDIR /src
@@ -22,15 +23,20 @@ FROM python:3.11-slim AS runtime
 RUN python -m compileall -q -x 'site-packages|/tests?/' /usr/local/lib/python3.11 \
     && useradd --uid 65532 --home-dir /tmp --no-create-home phasewise
 ENV PATH=/opt/phasewise/bin:$PATH
-USER 65532
 ENTRYPOINT ["phasewise"]
 
 FROM runtime AS cpu
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -r /var/lib/apt/lists
 COPY --from=build-cpu /opt/phasewise /opt/phasewise
+USER 65532
 
 FROM runtime AS cuda
+# Triton builds a small launcher for each kernel when a worker starts.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=build-cuda /opt/phasewise /opt/phasewise
+USER 65532
 
 FROM runtime AS control-plane
 COPY --from=build-control-plane /opt/phasewise /opt/phasewise
+USER 65532

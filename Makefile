@@ -35,9 +35,13 @@ test: lint ## Lint, and run every test that needs no root
 e2e: install ## Run the suite on a real cluster: its own (as root), or E2E_CONTEXT with E2E_IMAGE
 	e2e/run
 
-bench: install ## Measure the data path against transformers and plain TCP
-	$(BIN)/python benchmarks/data_path.py
-	$(BIN)/python benchmarks/kv_transfer.py
+bench: install ## Measure the data path against vLLM, llama.cpp and plain TCP. TRACE names Mooncake's
+	benchmarks/install-peers
+	@short=; for each in data_path long_prompts kv_transfer router_load; do \
+	  $(BIN)/python -m benchmarks.$$each || short=1; done; \
+	if [ -n "$(TRACE)" ]; then $(BIN)/python -m benchmarks.prefix_routing "$(TRACE)" || short=1; \
+	else echo "Prefix routing is not measured: set TRACE to mooncake_conversation_trace.jsonl"; fi; \
+	test -z "$$short"
 
 bench-cluster: install ## Scale through a swinging load on a real cluster, and compare with `simulate`
 	E2E_TESTS=benchmarks/cluster_swing.py e2e/run --capture=no

@@ -1,86 +1,102 @@
-"""The whole path (HTTP, router, prefill, gRPC, decode) against transformers, in bfloat16 on the same cores.
+"""Phasewise against compiled vLLM and llama.cpp, through their HTTP APIs, in turns on the same cores."""
 
-Both sides are timed from the prompts to the last token, and no prompt is used twice.
-"""
-
-import asyncio
-import json
-import random
+import argparse
 import sys
 import tempfile
-import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-import yaml
-from openai import OpenAI
-from ratios import compare
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from phasewise_cli.bench.client import run_load
-from phasewise_cli.local.background import running
-from phasewise_cli.traces import Arrival
+from benchmarks import gguf_export, servers
+from benchmarks.ratios import ROUNDS, compare, spread
+from benchmarks.reference import Reference
+from benchmarks.servers import Server
 from phasewise_engine.sources import model_folder
+from phasewise_engine.torch_runner.hardware import choose_dtype
+from tests.support.models import SMOLLM2
 
-CASES = [  # name, streams, prompt tokens, answer tokens, the least ratio
-    ("Prefill of 1,024 tokens", 1, 1024, 1, 0.8),
-    ("Decode, 1 stream", 1, 32, 128, 1.0),
-    ("Decode, 16 streams", 16, 32, 128, 1.5),
+STARTS = 3
+
+
+class Case(NamedTuple):
+    name: str
+    streams: int
+    prompt: int
+    answer: int
+    least: float  # times vLLM's rate
+    cached: bool = False  # every round has the same prompts, so only the warm-up computes them
+
+
+CASES = [
+    Case("Prefill of 1,024 tokens", 1, 1024, 1, 1.0),
+    Case("Decode, 1 stream", 1, 32, 64, 1.0),
+    Case("Decode, 16 streams", 16, 32, 64, 1.2),
+    Case("Decode, 64 streams", 64, 32, 64, 1.0),
+    Case("Decode, 16 streams of 2,048 tokens", 16, 2049, 64, 1.0, cached=True),
 ]
 
 
-def counted(streams: int, prompt: int, answer: int) -> int:
-    return streams * (prompt if answer == 1 else answer)
-
-
-def phasewise_rate(url: str, streams: int, prompt: int, answer: int) -> float:
-    began = time.perf_counter()
-    _, results = asyncio.run(run_load(url, None, [Arrival(0, prompt, answer)] * streams))
-    assert [result.output_tokens for result in results] == [answer] * streams, results
-    return counted(streams, prompt, answer) / (time.perf_counter() - began)
-
-
-def transformers_rate(model: PreTrainedModel, streams: int, prompt: int, answer: int) -> float:
-    ids = torch.tensor([random.choices(range(1000, 30_000), k=prompt) for _ in range(streams)])
-    began = time.perf_counter()
-    lengths = {"min_new_tokens": answer, "max_new_tokens": answer}
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
-    assert output.shape == (streams, prompt + answer)
-    return counted(streams, prompt, answer) / (time.perf_counter() - began)
-
-
-def same_answer(url: str, model: PreTrainedModel, folder: Path) -> bool:
-    """A quick and wrong path must not pass."""
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    ours = OpenAI(base_url=url, api_key="unused").chat.completions.create(
-        model="chat", messages=question, temperature=0
+def measure(case: Case, all_servers: list[Server], reference: Reference) -> bool:
+    """Time runs from the first request to the last token. One answer of each round is checked."""
+    rates, right = ({server.name: [] for server in all_servers} for _ in range(2))
+    for turn in range(1 + ROUNDS):
+        if not (case.cached and turn):
+            prompts = [reference.prompt(case.prompt) for _ in range(case.streams)]
+        checked = -turn % case.streams
+        for server in all_servers:
+            answers = server.ask(prompts, case.answer)
+            if turn:
+                seconds = max(each.times[-1] for each in answers) - min(each.sent for each in answers)
+                rates[server.name].append(
+                    case.streams * (case.prompt if case.answer == 1 else case.answer) / seconds
+                )
+                right[server.name].append(
+                    reference.agrees(prompts[checked], case.answer, answers[checked].text)
+                )
+    passed = compare(
+        f"{case.name}, against vLLM, in tokens/s", rates["Phasewise"], rates["vLLM"], least=case.least
     )
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    inputs = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
-    tokens = model.generate(**inputs, do_sample=False, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :]
-    answers = ours.choices[0].message.content, tokenizer.decode(tokens, skip_special_tokens=True)
-    print(f"Answers: {answers[0]!r} and {answers[1]!r}")
-    return answers[0] == answers[1]
+    counts = ", ".join(f"{name} {sum(each)}" for name, each in right.items())
+    print(
+        f"  llama.cpp: {spread(rates['llama.cpp'])}. Of {ROUNDS} answers, equal to transformers': {counts}",
+        flush=True,
+    )
+    return passed and all(right["Phasewise"])
+
+
+def started(
+    start: Callable[[], AbstractContextManager[Server]], exits: ExitStack
+) -> tuple[Server, list[float]]:
+    """A running server, and the seconds to the first token of several starts."""
+    seconds = []
+    for _ in range(STARTS - 1):
+        with start() as server:
+            seconds.append(server.start_s)
+    server = exits.enter_context(start())
+    return server, [*seconds, server.start_s]
 
 
 def main() -> bool:
-    resource = yaml.safe_load((Path(__file__).parent.parent / "examples/smollm2.yaml").read_text())
-    one = {"gpus": 0, "maxReplicas": 1}
-    resource["spec"] |= {"engine": {"dtype": "bfloat16"}, "prefill": one, "decode": one}
-    folder = model_folder(resource["spec"]["model"]["uri"], "main")
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    print(f"Phasewise against transformers, with {torch.get_num_threads()} threads each")
-    with tempfile.TemporaryDirectory() as work:
-        Path(work, "service.json").write_text(json.dumps(resource))
-        with running(Path(work, "service.json"), Path(work)) as service:
-            passed = [same_answer(service.url, model, folder)]
-            for name, *shape, floor in CASES:
-                ours, theirs = (
-                    partial(phasewise_rate, service.url, *shape),
-                    partial(transformers_rate, model, *shape),
-                )
-                passed.append(compare(name, "tokens/s", ours, theirs, floor))
+    parser = argparse.ArgumentParser(description=__doc__)
+    native = str(choose_dtype("auto", torch.device("cpu"))).removeprefix("torch.")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], default=native, help="default: this CPU's best"
+    )
+    dtype, folder = parser.parse_args().dtype, model_folder(SMOLLM2, "main")
+    print(f"SmolLM2-135M in {dtype}, on {len(servers.CORES)} cores", flush=True)
+    with tempfile.TemporaryDirectory() as work, ExitStack() as exits:
+        gguf_export.export(folder, dtype, converted := Path(work, "model.gguf"))
+        ours, our_s = started(partial(servers.phasewise, folder, dtype=dtype, kvCacheTokens=65_536), exits)
+        llama, llama_s = started(partial(servers.llama_cpp, converted), exits)
+        vllm, vllm_s = started(partial(servers.vllm, folder, dtype), exits)
+        passed = [compare("Start to first token, against vLLM, in s", our_s, vllm_s, most=0.1)]
+        print(f"  llama.cpp: {spread(llama_s)}", flush=True)
+        reference = Reference(folder)
+        passed += [measure(case, [ours, vllm, llama], reference) for case in CASES]
     return all(passed)
 
 

@@ -1,5 +1,6 @@
 """Real models, from a claim and from a hub."""
 
+from importlib.metadata import version
 from pathlib import Path
 
 import yaml
@@ -38,6 +39,29 @@ def test_the_example_answers_the_official_client(ns):
     ns.until_condition("MetricsAvailable", "True")
     head, row = (line.split() for line in ns.run("get", "pwsvc").splitlines())
     assert dict(zip(head, row, strict=True)).items() >= {"READY": "True", "URL": status.url}.items()
+
+
+@own_cluster_only
+def test_a_model_is_split_over_a_pods_gpus(ns):
+    """The node's GPUs are only counted, so the ranks run on the CPU, over gloo."""
+    folder = Path(NODE_FOLDER, "split")
+    save_tiny_model(folder)
+    for file in folder.iterdir():
+        file.chmod(0o644)
+    claim_node_folder(ns, "models")
+    engine = {"type": "torch", "image": f"localhost/phasewise:{version('phasewise')}-cpu"}
+    pools = {"prefill": {"gpus": 2, "maxReplicas": 1}, "decode": {"gpus": 0, "maxReplicas": 1}}
+    ns.apply(resource(model={"uri": "pvc://models/split"}, engine=engine, router={"replicas": 1}, **pools))
+    ns.until_condition("Ready", "True", timeout=500)
+    with ns.client() as client:
+        reply = client.completions.create(model="chat", prompt=[5] * 99, extra_body={"ignore_eos": True})
+    assert reply.usage.completion_tokens == 16
+    prefill, decode = (
+        ns.run("logs", "--tail=-1", "-l", f"serving.phasewise.dev/role={role}") for role in pools
+    )
+    assert "on 2 x cpu" in prefill
+    assert "using the native" in prefill
+    assert "transfer" not in decode  # or it computed the prompt itself
 
 
 @own_cluster_only

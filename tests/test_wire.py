@@ -1,7 +1,11 @@
 import pytest
 
-from phasewise_wire.kv import KvFormat, KvMismatchError, KvReader
+from phasewise_wire import metrics
+from phasewise_wire.exporter import Exporter
+from phasewise_wire.kv import KvFormat, KvMismatchError, KvReader, sources_of
+from phasewise_wire.roles import Identity, Role
 from phasewise_wire.tokens import block_hashes
+from phasewise_wire.worker_pb2 import KvShare
 
 FORMAT = KvFormat("layers=2", "bfloat16", block_tokens=4, block_bytes=10)
 
@@ -43,6 +47,34 @@ def test_decode_refuses_another_header_by_name(field, value):
     setattr(sent, field, value)
     with pytest.raises(KvMismatchError, match=f"{field} differs"):
         KvReader(FORMAT.header(7, "r1", 14, 1)).feed(sent.SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("shares", "turn", "expected"),
+    [
+        ([(0, 4)], 0, [(1, 3, 0)]),
+        ([(0, 2), (2, 4)], 0, [(1, 2, 0), (2, 3, 1)]),
+        ([(1, 2), (1, 2), (2, 3), (2, 3)], 1, [(1, 2, 1), (2, 3, 3)]),
+    ],
+)
+def test_each_head_comes_from_one_rank_that_holds_it(shares, turn, expected):
+    shares = [KvShare(first_head=first, end_head=end, port=port) for port, (first, end) in enumerate(shares)]
+    assert [(x.first_head, x.end_head, x.port) for x in sources_of(range(1, 3), shares, turn)] == expected
+    with pytest.raises(KvMismatchError, match="holds the KV head"):
+        sources_of(range(1, 9), shares, turn)
+
+
+def test_the_light_histogram_exports_what_the_librarys_does():
+    exported = []
+    for make in (Exporter.histogram, Exporter.light_histogram):
+        exporter = Exporter(Identity("a", "b", Role.ROUTER, "c"))
+        histogram = make(exporter, metrics.TOKEN_GAP)
+        for value in (0, 0.001, 0.0011, 1, 9999):
+            histogram.observe(value)
+        exported.append(
+            [line for line in exporter.render().decode().splitlines() if metrics.TOKEN_GAP.name in line]
+        )
+    assert exported[0] == exported[1] != []
 
 
 def test_a_stream_without_a_header_is_refused():

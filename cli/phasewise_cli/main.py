@@ -11,6 +11,7 @@ from phasewise_cli.commands.bench import bench
 from phasewise_cli.commands.operator import operator
 from phasewise_cli.commands.overrides import hold, relearn, restart
 from phasewise_cli.commands.processes import check, decode, fetch, prefill, router
+from phasewise_cli.commands.selftest import selftest
 from phasewise_cli.commands.simulate import simulate
 from phasewise_cli.commands.up import up
 from phasewise_cli.errors import InputError
@@ -27,7 +28,21 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[up, bench, simulate, hold, restart, relearn, prefill, decode, router, operator, fetch, check],
+    commands=[
+        up,
+        bench,
+        simulate,
+        selftest,
+        hold,
+        restart,
+        relearn,
+        prefill,
+        decode,
+        router,
+        operator,
+        fetch,
+        check,
+    ],
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="phasewise")

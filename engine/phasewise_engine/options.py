@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from phasewise_wire.access import Access
 from phasewise_wire.roles import DRAIN_TIMEOUT_S, SHARE_PORTS
 
+DTYPES = "auto", "bfloat16", "float16", "float32"
+
 
 @dataclass(frozen=True)
 class EngineOptions:

@@ -52,23 +52,18 @@ class Chunk:
     start: int
     end: int
     samples: bool  # whether the next token is wanted
+    size: int = field(init=False)
+    prompt_tokens: int = field(init=False)
+    is_prefill: bool = field(init=False)  # part of a prompt, or of an answer that is being computed again
+
+    def __post_init__(self) -> None:
+        self.size, prompt_left = self.end - self.start, self.request.prompt_len - self.start
+        self.prompt_tokens = min(self.size, prompt_left) if prompt_left > 0 else 0
+        self.is_prefill = prompt_left > 0 or self.size > 1
 
     @property
     def tokens(self) -> list[int]:
         return self.request.tokens[self.start : self.end]
-
-    @property
-    def prompt_tokens(self) -> int:
-        return max(0, min(self.end, self.request.prompt_len) - self.start)
-
-    @property
-    def size(self) -> int:
-        return self.end - self.start
-
-    @property
-    def is_prefill(self) -> bool:
-        """Part of a prompt, or of an answer that is being computed again."""
-        return self.prompt_tokens > 0 or self.size > 1
 
 
 @dataclass
@@ -154,8 +149,8 @@ class Scheduler:
 
     def _grow(self) -> int:
         """Give each running request room for its next token, at the cost of the newest if need be."""
-        preempted = 0
-        for request in list(self.active):
+        preempted, size = 0, self.block_tokens
+        for request in [each for each in self.active if len(each.tokens) > len(each.blocks) * size]:
             while request.state is State.RUNNING and (lacking := self._lacking(request)):
                 if blocks := self.pool.claim([], lacking):
                     request.blocks += blocks

@@ -8,13 +8,14 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from types import ModuleType
 
 from phasewise_engine.options import EngineOptions
 from phasewise_engine.runner import Runner
 from phasewise_engine.simulated.runner import SimulatedRunner
 from phasewise_engine.worker import Worker
 from phasewise_wire.exporter import Exporter
-from phasewise_wire.process import admin_app, listening, stop_signal
+from phasewise_wire.process import admin_app, keep_pauses_short, listening, stop_signal
 from phasewise_wire.roles import Identity, StartupError, join_address
 from phasewise_wire.rpc import HEARTBEAT_S, start_server
 
@@ -32,14 +33,20 @@ async def load_runner(options: EngineOptions) -> Runner:
 
 
 def _load_torch_runner(options: EngineOptions, thread: ThreadPoolExecutor) -> Runner:
+    runner: Runner = torch_module("runner").TorchRunner(options, thread)
+    return runner
+
+
+def torch_module(name: str) -> ModuleType:
+    # Idle OpenMP threads must soon stop spinning: transfers need the cores, and so may other workers.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("KMP_BLOCKTIME", "1")
     try:
-        module = importlib.import_module("phasewise_engine.torch_runner.runner")
+        return importlib.import_module(f"phasewise_engine.torch_runner.{name}")
     except ModuleNotFoundError as error:
         raise StartupError(
             f"the torch engine needs {error.name}, which is not installed: install Phasewise's [torch] extra"
         ) from None
-    runner: Runner = module.TorchRunner(options, thread)
-    return runner
 
 
 @asynccontextmanager
@@ -76,6 +83,7 @@ async def run_worker(
             os._exit(0)  # the loading thread cannot be interrupted, and there is nothing to drain
         worker = role(identity, options, loading.result(), exporter)
         async with serving(worker, join_address(host or "::", port)):
+            keep_pauses_short()
             ready = True
             log.info("ready, with KV for %d tokens", worker.scheduler.pool.total * options.block_tokens)
             await stopping

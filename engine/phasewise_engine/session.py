@@ -14,14 +14,16 @@ class Session:
         self.submits_seen = 0
         self.cache_changes: dict[bytes, bool] = {}
         self._report = Report()
+        self._ids: list[int] = []  # a list takes one item several times as fast as a message does
+        self._tokens: list[int] = []
         self._due = asyncio.Event()
 
     def add_event(self, event: Event) -> None:
         self._report.events.append(event)
 
     def add_token(self, request_id: int, token: int) -> None:
-        self._report.token_ids.append(request_id)
-        self._report.tokens.append(token)
+        self._ids.append(request_id)
+        self._tokens.append(token)
 
     def flush(self) -> None:
         self._due.set()
@@ -33,6 +35,9 @@ class Session:
                 await self._due.wait()
         self._due.clear()
         report, self._report = self._report, Report()
+        report.token_ids.extend(self._ids)
+        report.tokens.extend(self._tokens)
+        self._ids, self._tokens = [], []
         report.submits_seen = self.submits_seen
         for block_hash, cached in self.cache_changes.items():
             (report.blocks_cached if cached else report.blocks_evicted).append(block_hash)

@@ -41,6 +41,10 @@ class ClientLimits:
     keys: ApiKeys | None = None
 
 
+class _EventStream(web.StreamResponse):
+    _send_headers_immediately = False  # they leave in one packet with the first token
+
+
 class Api:
     def __init__(
         self,
@@ -126,7 +130,7 @@ class Api:
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         record, outcome = Record(time.monotonic()), Outcome.FAILED
-        stream = web.StreamResponse(headers=_STREAM_HEADERS)
+        stream = _EventStream(headers=_STREAM_HEADERS)
         try:
             async with self._until_shutdown():
                 response = await self._answer(http, record, stream)
@@ -161,9 +165,9 @@ class Api:
                 return _json(reply.whole(answer), headers=headers)
             stream.headers.update(headers)
             await stream.prepare(http)
-            await stream.write(event(reply.chunk(first)))
+            await stream.write(reply.first_event(first))
             async for delta in deltas:
-                await stream.write(event(reply.chunk(delta)))
+                await stream.write(reply.next_event(delta))
             await _end(stream, event(reply.usage_chunk()) if request.include_usage else b"")
             return stream
 

@@ -67,7 +67,7 @@ class Flight:
         self._links: dict[Role, Link] = {}
         self._kv_source = ""
         self._error: Exception | None = None
-        self._changed = asyncio.Event()
+        self._sleeper: asyncio.Future[None] | None = None
         self._timeout: asyncio.TimerHandle | None = None
         self._retry: asyncio.TimerHandle | None = None  # from a loss until the next try begins
 
@@ -80,8 +80,8 @@ class Flight:
         while len(self.output) == count:
             if self._error:
                 raise self._error
-            self._changed.clear()
-            await self._changed.wait()
+            self._sleeper = asyncio.get_running_loop().create_future()
+            await self._sleeper
         return self.output[count:]
 
     def close(self) -> None:
@@ -137,7 +137,7 @@ class Flight:
     def on_token(self, link: Link, token: int) -> None:
         self.output.append(token)
         self._meters.token(self._record, time.monotonic())
-        self._changed.set()
+        self._wake()
         if len(self.output) > 1:
             self._admission.decode.done += 1
         else:
@@ -251,4 +251,12 @@ class Flight:
     def _fail(self, error: Exception) -> None:
         self.close()
         self._error = error
-        self._changed.set()
+        self._wake()
+
+    def _wake(self) -> None:
+        """A first token waits for no turn."""
+        sleeper, self._sleeper = self._sleeper, None
+        if sleeper and len(self.output) > 1:
+            self._revision.turns.wake(sleeper)
+        elif sleeper and not sleeper.done():
+            sleeper.set_result(None)

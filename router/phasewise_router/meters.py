@@ -26,7 +26,7 @@ class RouterMeters:
         self._misses = exporter.counter(metrics.MISSES)
         self._ttft = exporter.histogram(metrics.TTFT)
         self._itl = exporter.histogram(metrics.ITL)
-        self._gaps = exporter.histogram(metrics.TOKEN_GAP)
+        self._gaps = exporter.light_histogram(metrics.TOKEN_GAP)
         self._e2e = exporter.histogram(metrics.E2E)
         self._stages = exporter.histogram(metrics.STAGE_TIME)
 

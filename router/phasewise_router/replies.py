@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from functools import cached_property
 from typing import Any
 
 import orjson
@@ -21,7 +22,6 @@ class Reply:
     def __init__(self, request: Generation, record: Record, model_name: str) -> None:
         self._chat = request.messages is not None
         self._record = record
-        self._begun = False
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head: dict[str, Any] = {
             "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
@@ -38,10 +38,23 @@ class Reply:
         message = {"message": {"role": "assistant", "content": answer.text}}
         return {**self._with_choice(answer, message), "usage": self._usage()}
 
-    def chunk(self, delta: Delta) -> dict[str, Any]:
-        content = {"content": delta.text} if self._begun else {"role": "assistant", "content": delta.text}
-        self._begun = True
-        return self._with_choice(delta, {"delta": content})
+    def first_event(self, delta: Delta) -> bytes:
+        return event(self._with_choice(delta, {"delta": {"role": "assistant", "content": delta.text}}))
+
+    def next_event(self, delta: Delta) -> bytes:
+        if delta.finish_reason:
+            return self._event(delta)
+        before, after = self._around_text
+        return before + orjson.dumps(delta.text) + after
+
+    @cached_property
+    def _around_text(self) -> tuple[bytes, bytes]:
+        """The text is an event's last string."""
+        before, _, after = self._event(Delta("", None)).rpartition(b'""')
+        return before, after
+
+    def _event(self, delta: Delta) -> bytes:
+        return event(self._with_choice(delta, {"delta": {"content": delta.text}}))
 
     def usage_chunk(self) -> dict[str, Any]:
         return {**self._head, "choices": [], "usage": self._usage()}

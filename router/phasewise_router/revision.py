@@ -7,6 +7,7 @@ from phasewise_router.dispatch import Dispatcher
 from phasewise_router.link import Link
 from phasewise_router.losses import Probation
 from phasewise_router.prompts import Prompter
+from phasewise_router.turns import Turns
 from phasewise_wire.roles import POOLS, Role
 from phasewise_wire.worker_pb2 import Description
 
@@ -20,7 +21,7 @@ class Revision:
     def __init__(self, description: Description, dispatcher: Dispatcher[Link]) -> None:
         self.name, self.salts_cache = description.revision, description.salts_cache
         self.flights: set[Passenger] = set()
-        self.probation = Probation()
+        self.probation, self.turns = Probation(), Turns()
         self.most_workers = dict.fromkeys(POOLS, 0)
         self._vocabulary = hash(description.tokenizer.tokenizer_json), description.vocab_size
         self.prompter = Prompter(description.tokenizer, description.vocab_size)

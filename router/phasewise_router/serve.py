@@ -17,7 +17,7 @@ from phasewise_router.meters import RouterMeters
 from phasewise_router.pools import PoolEngine, QueueLimits
 from phasewise_wire.access import Access
 from phasewise_wire.exporter import Exporter
-from phasewise_wire.process import admin_app, listening, stop_signal
+from phasewise_wire.process import admin_app, keep_pauses_short, listening, stop_signal
 from phasewise_wire.roles import POOLS, Identity, StartupError
 from phasewise_wire.settings import VIEW_PATH, RouterSettings
 
@@ -85,6 +85,7 @@ async def run_router(
 ) -> None:
     stop = stop_signal()
     allow_open_files()
+    keep_pauses_short()
     file, exporter = SettingsFile(settings_path), Exporter(identity)
     following = asyncio.create_task(file.follow())
 

@@ -47,13 +47,15 @@ class StopFilter:
         self._held = ""
 
     def add(self, text: str, may_stop: bool = True) -> str:
+        if not self._stops:
+            return text
         checked, text = len(self._held), self._held + text
         if may_stop:
             starts = [text.find(stop, max(0, checked - len(stop) + 1)) for stop in self._stops]
             if found := [start for start in starts if start >= 0]:
                 self.stopped, self._held = True, ""
                 return text[: min(found)]
-        cut = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
+        cut = min(_partial_start(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 

@@ -31,6 +31,13 @@ def place(tmp_path_factory):
     return folder
 
 
+def test_a_machine_with_no_compiler_still_builds_the_package(place, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir=plain", "source", cwd=place)
+    (wheel,) = (place / "plain").glob("*.whl")
+    assert wheel.name.endswith("py3-none-any.whl")
+
+
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_an_install_without_torch_serves_simulated_pools(place, kind, monkeypatch):
     requirement = f"git+{(place / 'source').as_uri()}"
@@ -39,6 +46,7 @@ def test_an_install_without_torch_serves_simulated_pools(place, kind, monkeypatc
         (requirement,) = (place / "dist").glob("*.whl")
     run("env/bin/pip", "uninstall", "--yes", "phasewise", cwd=place)
     run("env/bin/pip", "install", requirement, cwd=place)  # with no pins, as users do
+    assert list(place.glob("env/lib/*/site-packages/phasewise_engine/torch_runner/kernels/cpu/*.so"))
     monkeypatch.chdir(place)
     phasewise = str(place / "env/bin/phasewise")
 

@@ -33,6 +33,12 @@ def test_a_worker_gets_a_gpu_its_toleration_shared_memory_and_time_to_load():
     assert (parsed(container)["model"], parsed(container)["model_revision"]) == ("hf://acme/open", "c0ffee")
 
 
+def test_several_gpus_split_the_model_and_one_needs_no_new_flag():
+    _, container = pod(prefill={"gpus": 4})
+    assert (container["resources"]["limits"], parsed(container)["gpus"]) == ({"nvidia.com/gpu": 4}, 4)
+    assert not any(word.startswith("--gpus") for word in pod()[1]["command"])
+
+
 def test_no_gpus_means_the_cpu_image_and_no_request():
     spec, container = pod(prefill={"gpus": 0})
     assert (container["image"], parsed(container)["device"]) == ("cpu", "cpu")

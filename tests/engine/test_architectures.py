@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
@@ -49,33 +50,64 @@ async def load(folder, dtype="float32", **options):
     return await load_runner(EngineOptions(model=f"file://{folder}", dtype=dtype, **options))
 
 
-async def logit_pairs(folder, dtype="float32"):
+async def logit_pairs(folder, dtype="float32", steps=24, **options):
     """Our logits and transformers', for prompts that are batched, chunked and then decoded."""
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    runner = await load(folder, dtype)
+    with closing(await load(folder, dtype, **options)) as runner:
+        return run_beside(reference, runner, steps)
+
+
+def run_beside(reference, runner, steps):
     scheduler = Scheduler(BlockPool(runner.total_blocks), 16, max_batch_tokens=50, max_batch_size=8)
     rng = random.Random(0)
     for length in (1, 16, 33, 170, 40):
         scheduler.add(Request(length, rng.choices(range(1000), k=length), length, Sampling()))
     ours, theirs = [], []
-    for _ in range(24):
+    for _ in range(steps):
         chunks = scheduler.plan().chunks
         logits = runner.logits(chunks)
         with torch.no_grad():
             theirs += [reference(torch.tensor([c.request.tokens])).logits[0, -1] for c in chunks if c.samples]
         ours += list(logits)
         scheduler.complete(chunks, logits.argmax(-1).tolist())
-    assert all(request.generated > 10 for request in scheduler.active)
+    assert all(request.generated > steps - 14 for request in scheduler.active)
     return torch.stack(ours), torch.stack(theirs)
 
 
+@pytest.mark.parametrize("kernels", ["native", "plain"])
 @pytest.mark.parametrize("name", MODELS)
-async def test_logits_and_greedy_tokens_equal_transformers(tmp_path, name):
+async def test_logits_and_greedy_tokens_equal_transformers(tmp_path, name, kernels):
     folder = save_tiny_model(tmp_path, **MODELS[name])
     assert (folder / "model.safetensors.index.json").exists() == ("sharded" in name)
-    ours, theirs = await logit_pairs(folder)
+    ours, theirs = await logit_pairs(folder, kernels=kernels)
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
     assert ours.argmax(-1).tolist() == theirs.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("name", ["mistral-sliding-window", "qwen3"])
+async def test_the_triton_kernels_equal_transformers_under_the_interpreter(tmp_path, name):
+    pytest.importorskip("triton")
+    folder = save_tiny_model(tmp_path, **MODELS[name], num_key_value_heads=1)
+    torch.testing.assert_close(*await logit_pairs(folder, steps=8, kernels="triton"), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "shape"),
+    [
+        ("llama-tied-with-biases", 2, {"vocab_size": 1237}),
+        ("qwen3", 4, {}),  # two ranks keep each KV head
+        ("llama3-sharded", 2, {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96}),
+    ],
+)
+async def test_a_model_that_is_split_over_gloo_equals_transformers(tmp_path, name, gpus, shape):
+    ours, theirs = await logit_pairs(save_tiny_model(tmp_path, **MODELS[name], **shape), gpus=gpus)
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=1e-4)
+    assert ours.argmax(-1).tolist() == theirs.argmax(-1).tolist()
+
+
+async def test_a_split_that_the_heads_do_not_allow_is_refused_with_those_that_they_do(tiny_model):
+    with pytest.raises(StartupError, match=r"over 3 GPUs: set gpus to one of 1, 2, 4$"):
+        await load(tiny_model, gpus=3)
 
 
 @pytest.mark.parametrize("scaling", [{"rope_type": "llama3", **LLAMA3}, {"type": "yarn", **YARN}, None])

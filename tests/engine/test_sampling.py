@@ -1,10 +1,12 @@
+from itertools import cycle, product
+
 import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from phasewise_engine.draws import draw_uniform
 from phasewise_engine.torch_runner.hardware import usable_cpus
-from phasewise_engine.torch_runner.sampling import draw_token
+from phasewise_engine.torch_runner.sampling import draw_token, sample_on_device
 from phasewise_wire.worker_pb2 import Sampling
 
 
@@ -21,6 +23,17 @@ def test_tokens_follow_the_distribution_that_transformers_gives(temperature, top
     tokens = torch.stack([draw_token(logits, sampling, (step + 0.5) / draws) for step in range(draws)])
     torch.testing.assert_close(tokens.bincount(minlength=600) / draws, expected, atol=1.1 / draws, rtol=0)
     assert expected[tokens].all()
+
+
+def test_a_batch_on_the_device_gives_what_each_row_would_alone():
+    logits = torch.randn(400, 600, generator=torch.Generator().manual_seed(0)) * 2
+    settings = cycle(product((0.5, 1.7), (0, 1, 20, 9999), (0, 0.6, 0.99, 1)))
+    draws = {
+        row: (Sampling(temperature=temperature, top_k=top_k, top_p=top_p), draw_uniform(1, row))
+        for row, (temperature, top_k, top_p) in zip(range(40, 400), settings, strict=False)
+    }
+    alone = [draw_token(x, *draws[row]) if row in draws else x.argmax() for row, x in enumerate(logits)]
+    assert sample_on_device(logits, draws).tolist() == torch.stack(alone).tolist()
 
 
 def test_a_top_p_of_zero_keeps_the_best_token():

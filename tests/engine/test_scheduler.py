@@ -32,6 +32,15 @@ def test_one_step_mixes_decoding_with_chunks_of_prompts():
     assert step(s) == [(6, 7), (20, 21)]
 
 
+def test_a_long_prompt_ends_with_a_short_step_so_that_little_kv_is_left_to_send():
+    s = scheduler()
+    add(s, range(190), tail=10)
+    assert [step(s) for _ in range(3)] == [[(0, 100)], [(100, 180)], [(180, 190)]]
+    s = scheduler()
+    add(s, range(40), tail=10)
+    assert step(s) == [(0, 40)]
+
+
 def test_a_known_prefix_is_reused_but_the_last_token_is_always_computed():
     s = scheduler()
     first = add(s, range(12))

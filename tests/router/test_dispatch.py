@@ -82,6 +82,39 @@ def test_a_long_prompt_whose_prefix_is_cached_is_not_given_up():
     assert (ticket.work, ticket.deferred) == (1000, False)
 
 
+def warm(pending, **policy):
+    """A prompt of 4,000 tokens comes while the worker with 3,000 of them is busy, and another is free."""
+    holder, free = Worker(has_room=False, pending_tokens=pending, cached={0, 1, 2}), Worker()
+    queue, ticket = dispatcher([holder, free], **policy), Ticket(0, 4000, hashes=range(4))
+    queue.add_prompt(ticket, 0)
+    return queue, ticket, holder, free
+
+
+def test_a_prompt_waits_for_the_worker_with_its_prefix_and_holds_up_no_other():
+    queue, ticket, holder, free = warm(5000)
+    queue.add_prompt(cold := Ticket(0.01, 100), 0.01)
+    assert (ticket.worker, cold.worker, queue.queued(Role.PREFILL)) == (None, free, 1)
+    holder.has_room, holder.pending_tokens, free.has_room = True, 1000, True
+    queue.dispatch_prompts(0.4)
+    assert ticket.worker is holder
+
+
+def test_no_prompt_waits_for_its_prefix_into_a_miss():
+    for queue, ticket, _, free in (warm(9000), warm(5000, wait_bound_s=0)):
+        assert (ticket.worker, queue.queued(Role.PREFILL)) == (free, 0)
+    queue, ticket, _, free = warm(5000)
+    queue.dispatch_prompts(0.35)  # the holder has made no progress
+    assert ticket.worker is free
+
+
+def test_a_prefix_that_many_want_spreads_to_other_workers():
+    queue, _, _, free = warm(5000)
+    later = [Ticket(0, 4000, hashes=range(4)) for _ in range(5)]
+    for ticket in later:
+        queue.add_prompt(ticket, 0)
+    assert [ticket.worker for ticket in later] == [None, None, None, free, None]
+
+
 def lent(decode, prefill_pending=8000, **policy):
     ticket = Ticket(0, 1000)
     dispatcher([Worker(has_room=False, pending_tokens=prefill_pending)], [decode], **policy).add_prompt(

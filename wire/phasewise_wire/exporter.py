@@ -1,11 +1,14 @@
 """A process's Prometheus metrics, labelled with who it is."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import product
+from itertools import accumulate, product
 from typing import TypeVar
 
 import prometheus_client as prom
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 from phasewise_wire.metrics import IDENTITY_LABELS, UPTIME, Metric
 from phasewise_wire.roles import Identity
@@ -14,6 +17,21 @@ _BUCKETS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (
 _Collector = TypeVar("_Collector", prom.Counter, prom.Gauge, prom.Histogram)
 
 prom.disable_created_metrics()
+
+
+class LightHistogram:
+    """For what is observed with every token. It has no labels and no lock, so one thread must own it."""
+
+    def __init__(self, metric: Metric) -> None:
+        self._metric, self._counts, self._sum = metric, [0] * (len(_BUCKETS) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(_BUCKETS, value)] += 1
+        self._sum += value
+
+    def collect(self) -> Iterator[prom.Metric]:
+        buckets = list(zip([*map(floatToGoString, _BUCKETS), "+Inf"], accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily(self._metric.name, self._metric.help, buckets, self._sum)
 
 
 class Exporter:
@@ -34,6 +52,10 @@ class Exporter:
             metric.name, metric.help, metric.labels, registry=self._registry, buckets=_BUCKETS
         )
         return _zeroed(histogram, metric)
+
+    def light_histogram(self, metric: Metric) -> LightHistogram:
+        self._registry.register(histogram := LightHistogram(metric))
+        return histogram
 
     def collect(self) -> Iterator[prom.Metric]:
         for family in self._registry.collect():

@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from phasewise_wire.tokens import blocks_for
 from phasewise_wire.worker_pb2 import KvHeader, KvShare
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 2 << 20
 OFFER_BLOCKS = 128
 _NUMBER_BYTES = 4
 _OF_ONE_SIDE = ("split", "shares")

@@ -1,9 +1,11 @@
 """What every long-running process needs: an HTTP listener, probes, metrics and a stop signal."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from functools import partial
@@ -31,6 +33,12 @@ def stop_signal() -> asyncio.Event:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     return stop
+
+
+def keep_pauses_short() -> None:
+    """Call once the imports are done. Every stream waits while the event loop does."""
+    gc.freeze()  # a full collection would otherwise visit every module's objects
+    sys.setswitchinterval(0.0005)  # after each system call, a thread may wait so long for the GIL
 
 
 def probe(path: str, passes: Callable[[], bool]) -> web.RouteDef:

@@ -25,6 +25,7 @@ _SERVICE = "phasewise.v1.Worker"
 _CREDENTIAL = "phasewise-credential"
 _OPTIONS = [
     ("grpc.max_receive_message_length", 128 << 20),  # a tokenizer, or one block of a large model
+    ("grpc.http2.max_frame_size", (1 << 24) - 1),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),

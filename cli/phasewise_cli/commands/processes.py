@@ -17,7 +17,7 @@ from phasewise_cli.commands.running import (
     take_access,
     tell_kubernetes,
 )
-from phasewise_engine.options import EngineOptions
+from phasewise_engine.options import DTYPES, EngineOptions
 from phasewise_engine.simulated.profiles import PROFILES
 from phasewise_wire.roles import DRAIN_TIMEOUT_S, GRPC_PORT, HTTP_PORT, METRICS_PORT, Identity, Role
 
@@ -40,7 +40,7 @@ _worker = options(
     _model,
     _engine_option("--engine", click.Choice(["torch", "simulated"]), "What runs the model."),
     _engine_option("--device", click.Choice(["auto", "cpu", "cuda"]), "auto is CUDA where present."),
-    _engine_option("--dtype", click.Choice(["auto", "bfloat16", "float16", "float32"]), "The number format."),
+    _engine_option("--dtype", click.Choice(DTYPES), "The number format."),
     _engine_option("--threads", COUNT, "CPU threads.  [default: all, up to the container's limit]"),
     _engine_option(
         "--gpus", COUNT, "Split the model over so many GPUs, or on the CPU over so many processes."

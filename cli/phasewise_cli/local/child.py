@@ -42,8 +42,7 @@ class Child:
         self.ports = port, metrics_port = ports
         self.address, self.metrics_address = f"{HOST}:{port}", f"{HOST}:{metrics_port}"
         where = flags(pod=name, host=HOST, port=port, metrics_port=metrics_port)
-        # Workers share this machine's cores, so idle OpenMP threads must soon stop spinning.
-        env = {"GOMP_SPINCOUNT": "3000", "KMP_BLOCKTIME": "1", **os.environ, PARENT_PIPE: "1"}
+        env = {**os.environ, PARENT_PIPE: "1"}
         if gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         with self.log.open("wb") as output:

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -9,6 +10,8 @@ import torch
 from phasewise_engine.architecture import Architecture
 from phasewise_engine.torch_runner.staging import Staging
 from phasewise_wire.kv import KvFormat
+
+Copy = Callable[[int, bytes, int, int], None]  # to an address, from bytes at an offset, so many
 
 
 def kv_format(model: Architecture, dtype: torch.dtype, block_tokens: int) -> KvFormat:
@@ -37,7 +40,9 @@ class KvCache:
         block_tokens: int,
         device: torch.device,
         dtype: torch.dtype,
+        copy: Copy | None = None,
     ) -> None:
+        self._copy = copy
         self.heads, self.blocks, self.block_tokens = heads, blocks, block_tokens
         shape = _head_shape(model, block_tokens)
         self.head_bytes = math.prod(shape) * dtype.itemsize
@@ -62,8 +67,15 @@ class KvCache:
         if self._staging:
             return self._staging.write(blocks, span, data)
         size, source = span.stop - span.start, memoryview(data)
+        if len(data) != size * len(blocks) or max(blocks) >= self.blocks:
+            raise ValueError("the KV does not fit these blocks")
         for index, block in enumerate(blocks):
-            self._block(block)[span] = source[index * size : (index + 1) * size]
+            if self._copy:
+                self._copy(
+                    self.data.data_ptr() + block * self._block_bytes + span.start, data, index * size, size
+                )
+            else:
+                self._block(block)[span] = source[index * size : (index + 1) * size]
 
     def _block(self, block: int) -> memoryview:
         return self._host[block * self._block_bytes : (block + 1) * self._block_bytes]

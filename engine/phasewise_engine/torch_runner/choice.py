@@ -35,7 +35,7 @@ def choose_kernels(
     small = replace(small, heads=len(shard.heads), kv_heads=len(shard.kv_heads))
     try:
         fast = _make(name, plain, model)
-        error = relative_error(*(_trial(kernels, small, block_tokens) for kernels in (fast, plain)))
+        error = relative_error(*(trial(kernels, small, block_tokens) for kernels in (fast, plain)))
         if error < TOLERANCE[plain.dtype]:
             return fast
         cause = f"their logits differ from plain torch's by {error:.2%}"
@@ -66,7 +66,7 @@ def _make(name: str, plain: Kernels, model: Architecture) -> Kernels:
 
 
 @torch.inference_mode()
-def _trial(kernels: Kernels, model: Architecture, block_tokens: int) -> Tensor:
+def trial(kernels: Kernels, model: Architecture, block_tokens: int) -> Tensor:
     """The logits of three prompts, and then of a step that mixes single tokens with a chunk."""
     width, shard, device = blocks_for(max(_LENGTHS) + 9, block_tokens), shard_of(model), kernels.device
     llama = Llama(model, shard, RandomWeights(device), kernels)

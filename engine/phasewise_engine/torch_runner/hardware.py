@@ -1,5 +1,6 @@
 """Chooses the device, the number format and the thread count."""
 
+import ctypes
 import math
 import os
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 from phasewise_wire.roles import StartupError
 
 CPU_KV_TOKENS = 32_768
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _GPU_SHARE_KEPT_FREE = 0.03  # against fragments, and for what CUDA and NCCL take outside torch
 
 
@@ -57,6 +59,14 @@ def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
             if quota > 0:
                 return min(cpus, math.ceil(quota / period))
     return cpus
+
+
+def keep_freed_memory() -> None:
+    """Or glibc returns each KV message's memory to the kernel, which must zero it again for the next."""
+    with suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def finish_work(device: torch.device) -> None:

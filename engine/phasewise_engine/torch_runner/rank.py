@@ -22,6 +22,8 @@ from phasewise_engine.torch_runner.weights import RandomWeights, StoredWeights
 from phasewise_wire.tokens import blocks_for
 from phasewise_wire.worker_pb2 import Sampling
 
+_PLAIN_SHARE = 0.85  # of the spare memory. The rest is for the copies that plain attention makes
+
 
 @dataclass(frozen=True)
 class Job:
@@ -67,7 +69,8 @@ class Rank:
         step_bytes = hardware.peak_bytes(lambda: self.forward(Batcher(options.block_tokens).batch(chunks)))
         del self.cache
         # Graphs keep memory of their own, and never more than that step's.
-        return hardware.spare_bytes(2 * step_bytes + SORTING_BYTES) // token_bytes
+        spare = hardware.spare_bytes(2 * step_bytes + SORTING_BYTES)
+        return int(spare * (_PLAIN_SHARE if self._kernels.name == "plain" else 1)) // token_bytes
 
     @torch.inference_mode()
     def allocate(self, blocks: int, max_model_len: int, any_graphs: bool) -> None:
@@ -78,6 +81,7 @@ class Rank:
                 self._llama, self.cache, self._options.max_batch_size, most_blocks, CudaCapture()
             )
         hardware.finish_work(self.device)
+        hardware.keep_freed_memory()
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Tensor | None:
@@ -91,5 +95,5 @@ class Rank:
         return None if logits is None or self.shard.rank else logits.float()
 
     def _new_cache(self, blocks: int) -> KvCache:
-        size = self._options.block_tokens
-        return KvCache(self._model, self.shard.kv_heads, blocks, size, self.device, self.dtype)
+        size, copy = self._options.block_tokens, self._kernels.copy
+        return KvCache(self._model, self.shard.kv_heads, blocks, size, self.device, self.dtype, copy)

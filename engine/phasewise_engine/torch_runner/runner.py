@@ -73,6 +73,7 @@ class TorchRunner(CacheStore):
 
     def close(self) -> None:
         self._followers.close()
+        self.rank.graphs = None  # NCCL does not end while a graph refers to it
         if self._meeting:
             collectives.leave()
             self._meeting.cleanup()

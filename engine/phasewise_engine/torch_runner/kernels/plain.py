@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from phasewise_engine.torch_runner.cache import Copy
 from phasewise_engine.torch_runner.hardware import cpu_has_bfloat16
 from phasewise_engine.torch_runner.kernels.plain_attention import PlainAttention
 from phasewise_engine.torch_runner.kernels.step import Attention, Step
@@ -16,6 +17,7 @@ Projection = Callable[[Tensor], Tensor]
 
 class Kernels:
     name = "plain"
+    copy: Copy | None = None
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype

@@ -1,0 +1,37 @@
+"""The work that a router does for each token."""
+
+import asyncio
+import json
+
+import pytest
+
+from phasewise_router.engine import Delta
+from phasewise_router.parsing import parse_request
+from phasewise_router.replies import Reply
+from phasewise_router.timing import Record
+from phasewise_router.turns import Turns
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("text", ["", '""', 'a\n\ndata: "b" \\ 日本'])
+def test_an_events_text_stays_text(chat, text):
+    name, asked = 'm""', {"messages": [{"role": "user", "content": "a"}]} if chat else {"prompt": "a"}
+    request = parse_request(json.dumps({"model": name, "stream": True, **asked}).encode(), chat, name)
+    reply = Reply(request, Record(0), name)
+    sent, last = reply.next_event(Delta(text, None)), json.loads(reply.next_event(Delta(text, "stop"))[6:])
+    assert sent.index(b"\n") == len(sent) - 2
+    last["choices"][0]["finish_reason"] = None
+    assert json.loads(sent[6:]) == last
+
+
+async def test_streams_wake_in_order_and_other_work_runs_between_their_turns():
+    loop, turns = asyncio.get_running_loop(), Turns()
+    sleepers = [loop.create_future() for _ in range(200)]
+    sleepers[0].cancel()
+    for sleeper in sleepers:
+        turns.wake(sleeper)
+    await sleepers[1]
+    awake = [sleeper.done() for sleeper in sleepers]
+    assert awake == sorted(awake, reverse=True)
+    assert not awake[-1]
+    await sleepers[-1]
