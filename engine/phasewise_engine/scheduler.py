@@ -123,8 +123,10 @@ class Scheduler:
             if count > 1 or request.computed < request.prompt_len:
                 count = min(count, budget, paced if request.paced else budget)
                 budget, paced = budget - count, max(0, paced - count)
-                if count == request.remaining > _TAILS_WORTH_A_STEP * request.tail:
-                    count -= request.tail
+                if request.tail and count == request.remaining > _TAILS_WORTH_A_STEP * request.tail:
+                    count, budget = count - request.tail, 0
+                elif count == request.remaining == request.tail:
+                    budget = 0  # or the cut would put its first token behind the next prompt's chunk
             if count:
                 samples = count == request.remaining and not request.awaits_first_token
                 chunks.append(Chunk(request, request.computed, request.computed + count, samples))

@@ -28,6 +28,7 @@ _Assignee = TypeVar("_Assignee", bound=Candidate, contravariant=True)
 _LENDING_MARGIN = 0.6  # of the time left, since answers that come later take some of a lender's room
 _LENDING_FROM = 0.3  # the share of its time left that a prompt would otherwise take
 _WAITING_MARGIN = 0.9  # of the target, that a prompt may use up to wait for its prefix
+_MOST_PASSED_OVER = 16  # each is weighed anew at every report from prefill
 _ALONE_PENDING_TOKENS = 2048  # so that the queue stays here when decode does all the prefill
 
 
@@ -107,7 +108,10 @@ class Dispatcher(Generic[_Worker]):
             if not free:
                 break
             ticket = prompts.first(now, _tokens_per_s(pool) if prompts.deferred else 0.0, bound_s)
-            worker = self._choose(ticket, free, promised, now)
+            may_wait = len(passed_over) < _MOST_PASSED_OVER
+            worker = (
+                self._choose(ticket, free, promised, now) if may_wait else choose_prefill(free, ticket.hashes)
+            )
             if worker not in free:
                 prompts.discard(ticket)
                 passed_over.append(ticket)
@@ -143,7 +147,8 @@ class Dispatcher(Generic[_Worker]):
     ) -> _Worker:
         """One of `free`, or a busy worker whose cache is worth waiting for while the target allows it."""
         quickest = choose_prefill(free, ticket.hashes)
-        if ticket.work == ticket.prompt_tokens or not self._policy.wait_bound_s:
+        bound_s = self._policy.wait_bound_s
+        if ticket.work == ticket.prompt_tokens or now - ticket.arrived >= bound_s:
             return quickest
         pool = [w for w in self._prefills if not w.draining]
         if not (rate := _tokens_per_s(pool) / max(len(pool), 1)):
@@ -154,7 +159,7 @@ class Dispatcher(Generic[_Worker]):
         target = self._settings().ttft_target_s * rate
         # A prompt that would be late without its prefix has nothing to lose.
         allowed = max(_WAITING_MARGIN * target - needed, 0) if needed <= target else math.inf
-        return choose_holder(ahead, quickest, ticket.hashes, allowed)
+        return choose_holder(ahead, quickest, ticket.hashes, min(allowed, bound_s * rate))
 
     def _triage(self, ticket: Ticket[_Worker], now: float) -> None:
         """The newest prompt has to wait. Lend it, or make room for it, if its turn would come late."""

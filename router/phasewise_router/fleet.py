@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 import grpc
 
@@ -167,7 +168,7 @@ class Fleet:
             self._take_stock()
             try:
                 with suppress(grpc.aio.AioRpcError):
-                    await link.run(client, self._silence_s, revision.dispatch)
+                    await link.run(client, self._silence_s, partial(revision.dispatch, link.role))
             finally:
                 log.info("disconnected from the %s worker at %s", link.role, address)
                 revision.remove(link)

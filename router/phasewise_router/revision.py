@@ -71,7 +71,8 @@ class Revision:
             self.most_workers[link.role] = self.staying(link.role)
         link.abandon()
 
-    def dispatch(self) -> None:
+    def dispatch(self, reporter: Role) -> None:
         self.probation.advance()
         self.dispatcher.dispatch_answers()
-        self.dispatcher.dispatch_prompts(time.monotonic())
+        if reporter is Role.PREFILL or not self.staying(Role.PREFILL):
+            self.dispatcher.dispatch_prompts(time.monotonic())

@@ -107,6 +107,20 @@ def test_no_prompt_waits_for_its_prefix_into_a_miss():
     assert ticket.worker is free
 
 
+def test_prompts_that_are_late_anyway_wait_for_their_prefix_only_so_long_and_so_many():
+    holder, free = Worker(has_room=False, cached=set(range(30))), Worker()
+    queue = dispatcher([holder, free], wait_bound_s=5)
+    tickets = [Ticket(0, 30_100, hashes=range(30)) for _ in range(17)]
+    for ticket in tickets:
+        queue.add_prompt(ticket, 0)
+    assert [ticket.worker for ticket in tickets] == [None] * 16 + [free]
+    free.has_room = True
+    queue.dispatch_prompts(4.9)
+    assert free.has_room
+    queue.dispatch_prompts(5)
+    assert tickets[0].worker is free
+
+
 def test_a_prefix_that_many_want_spreads_to_other_workers():
     queue, _, _, free = warm(5000)
     later = [Ticket(0, 4000, hashes=range(4)) for _ in range(5)]

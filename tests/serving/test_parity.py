@@ -12,6 +12,7 @@ from phasewise_router.flight import Flight
 from phasewise_wire import metrics
 from tests.support.models import SMOLLM2
 from tests.support.stack import stack
+from tests.support.waiting import eventually
 
 REAL = EngineOptions(model=SMOLLM2, dtype="float32", device="cpu")
 ANSWER_TOKENS = 24
@@ -109,5 +110,8 @@ async def test_in_chunks_that_split_blocks(check, expected):
 
 async def test_under_preemption(check):
     async with stack(REAL, decode=[{"kv_cache_tokens": 400}]) as running:
-        await check(running, at_once=True)
+        go, checking = running.decode[0].pause(), asyncio.create_task(check(running, at_once=True))
+        await eventually(lambda: running.metric(metrics.JUDGED, slo="ttft") == len(QUESTIONS))
+        go.set()  # only now, or a quick decode would finish each answer before the next came
+        await checking
         assert running.decode[0].metric(metrics.PREEMPTIONS) > 0

@@ -1,6 +1,8 @@
 """Workers with several ranks, over gloo, and KV between pools that are split differently."""
 
 import asyncio
+import re
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,13 +11,14 @@ import grpc
 import psutil
 import pytest
 
+from phasewise_cli.local.child import HOST, free_ports
 from phasewise_engine.options import EngineOptions
 from phasewise_wire import metrics
 from phasewise_wire.access import Access
 from phasewise_wire.rpc import WorkerClient
 from phasewise_wire.worker_pb2 import KvRead
 from tests.support.models import save_tiny_model
-from tests.support.processes import processes
+from tests.support.processes import patched, processes
 from tests.support.stack import stack
 from tests.support.waiting import eventually, until
 
@@ -67,6 +70,22 @@ def test_pools_of_two_and_three_ranks_serve_and_a_worker_lives_and_dies_whole(mo
         ranks[1][0].kill()
         assert decode.popen.wait(60) == 1
         until(lambda: not any(map(lives, ranks[0] + ranks[1])))
+
+
+@pytest.mark.parametrize("fault", ["", "Rank.load = lambda _: time.sleep(999)"], ids=["waiting", "busy"])
+def test_a_further_ranks_error_is_the_workers_last_line(model, fault):
+    code = f"""
+import time
+from dataclasses import replace
+from phasewise_engine.torch_runner.followers import Followers
+from phasewise_engine.torch_runner.rank import Rank
+start = Followers.__init__
+Followers.__init__ = lambda self, job: start(self, replace(job, folder=job.folder / "gone"))
+{fault}"""
+    flags = f"--model={model}", "--gpus=2", f"--host={HOST}", f"--metrics-port={free_ports(1)[0]}"
+    result = subprocess.run([*patched(code), "prefill", *flags], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert re.fullmatch("Error: rank 1: .*gone has no model.safetensors.*", result.stderr.splitlines()[-1])
 
 
 def lives(process):

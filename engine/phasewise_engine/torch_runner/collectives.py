@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, distributed
 from torch.nn.functional import pad
 
 from phasewise_engine.split import Shard
+
+_ABORT_S = 5
 
 
 def join(meeting_file: Path, shard: Shard, device: torch.device) -> None:
@@ -31,7 +34,10 @@ def leave() -> None:
     if not distributed.is_initialized():
         return
     if distributed.get_backend() == "nccl":  # an orderly end would wait for them
-        distributed.distributed_c10d._abort_process_group()
+        # Even this waits while a graph refers to the group, as one in an error's traceback may.
+        aborting = threading.Thread(target=distributed.distributed_c10d._abort_process_group, daemon=True)
+        aborting.start()
+        aborting.join(_ABORT_S)
     else:
         distributed.destroy_process_group()
 

@@ -35,7 +35,8 @@ class Follower(Rank):
         return port
 
 
-def _follow(pipe: Connection) -> None:
+def _follow(pipe: Connection, causes: Connection) -> None:
+    """An error goes down both, since the first rank may be too busy to read `pipe`."""
     job: Job
     job, index = pipe.recv()
     logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {index}: %(message)s")
@@ -48,7 +49,8 @@ def _follow(pipe: Connection) -> None:
         return
     except Exception as error:
         log.error("%s", error, exc_info=not isinstance(error, StartupError))
-        pipe.send(StartupError(str(error)))
+        causes.send(cause := " ".join(str(error).split())[:1000])
+        pipe.send(StartupError(cause))
         time.sleep(_LAST_WORDS_S)
 
 
@@ -61,6 +63,6 @@ def _exit_with_first_rank() -> None:
 if __name__ == "__main__":
     threading.Thread(target=_exit_with_first_rank, daemon=True).start()
     try:
-        _follow(Connection(int(sys.argv[1])))
+        _follow(*(Connection(int(file)) for file in sys.argv[1:]))
     finally:
         os._exit(1)
