@@ -33,10 +33,10 @@ def test_one_step_mixes_decoding_with_chunks_of_prompts():
 
 
 def test_a_long_prompt_ends_with_a_short_step_so_that_little_kv_is_left_to_send():
-    s = scheduler()
+    s = scheduler(blocks=200)
     add(s, range(190), tail=10)
     add(s, range(1000, 1300))
-    assert [step(s) for _ in range(4)] == [[(0, 100)], [(100, 180)], [(180, 190)], [(0, 100)]]
+    assert [step(s) for _ in range(4)] == [[(0, 100)], [(100, 180)], [(180, 190)], [(190, 191), (0, 100)]]
     s = scheduler()
     add(s, range(40), tail=10)
     assert step(s) == [(0, 40)]
