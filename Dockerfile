@@ -26,7 +26,6 @@ ENV PATH=/opt/phasewise/bin:$PATH
 ENTRYPOINT ["phasewise"]
 
 FROM runtime AS cpu
-RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -r /var/lib/apt/lists
 COPY --from=build-cpu /opt/phasewise /opt/phasewise
 USER 65532
 

@@ -12,7 +12,9 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 FOLDER = Path(__file__).parent / "engine/phasewise_engine/torch_runner/kernels/cpu"
-_FLAGS = "-std=c++17 -O2 -funswitch-loops -ffp-contract=fast -fno-math-errno -fopenmp -fvisibility=hidden"
+_FLAGS = (
+    "-std=c++17 -O2 -funswitch-loops -ffp-contract=fast -fno-math-errno -fopenmp-simd -fvisibility=hidden"
+)
 _AVX2 = "-mavx2 -mfma"
 _AVX512 = f"{_AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl"
 # native.py knows what each of these needs of the processor.
@@ -21,7 +23,16 @@ _X86 = {"avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": f"{_AVX512} -mavx512bf1
 
 def compile_kernels(library: Path, flags: str) -> None:
     compiler = shlex.split(os.environ.get("CXX", "c++"))
-    command = [*compiler, *_FLAGS.split(), *flags.split(), "-shared", "-fPIC", "-s", FOLDER / "kernels.cpp"]
+    command = [
+        *compiler,
+        *_FLAGS.split(),
+        *flags.split(),
+        "-pthread",
+        "-shared",
+        "-fPIC",
+        "-s",
+        FOLDER / "kernels.cpp",
+    ]
     library.unlink(missing_ok=True)  # a running worker may have it mapped
     subprocess.run([*command, "-o", library], check=True)
 

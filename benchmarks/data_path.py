@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 import torch
 
 from benchmarks import gguf_export, servers
@@ -19,7 +20,8 @@ from phasewise_engine.sources import model_folder
 from phasewise_engine.torch_runner.hardware import choose_dtype
 from tests.support.models import SMOLLM2
 
-STARTS = 3
+KV_TOKENS = 65_536
+LLAMA_ROUNDS = 2  # it would take most of the time
 
 
 class Case(NamedTuple):
@@ -40,6 +42,13 @@ CASES = [
 ]
 
 
+def wait_for_quiet() -> None:
+    """A server's threads may spin for a second after its last answer."""
+    for _ in range(20):
+        if psutil.cpu_percent(0.25) < 20:
+            return
+
+
 def measure(case: Case, all_servers: list[Server], reference: Reference) -> bool:
     """Time runs from the first request to the last token. One answer of each round is checked."""
     rates, right = ({server.name: [] for server in all_servers} for _ in range(2))
@@ -48,6 +57,9 @@ def measure(case: Case, all_servers: list[Server], reference: Reference) -> bool
             prompts = [reference.prompt(case.prompt) for _ in range(case.streams)]
         checked = -turn % case.streams
         for server in all_servers:
+            if server.name == "llama.cpp" and turn > LLAMA_ROUNDS:
+                continue
+            wait_for_quiet()
             answers = server.ask(prompts, case.answer)
             if turn:
                 seconds = max(each.times[-1] for each in answers) - min(each.sent for each in answers)
@@ -60,20 +72,20 @@ def measure(case: Case, all_servers: list[Server], reference: Reference) -> bool
     passed = compare(
         f"{case.name}, against vLLM, in tokens/s", rates["Phasewise"], rates["vLLM"], least=case.least
     )
-    counts = ", ".join(f"{name} {sum(each)}" for name, each in right.items())
+    counts = ", ".join(f"{name} {sum(each)} of {len(each)}" for name, each in right.items())
     print(
-        f"  llama.cpp: {spread(rates['llama.cpp'])}. Of {ROUNDS} answers, equal to transformers': {counts}",
+        f"  llama.cpp: {spread(rates['llama.cpp'])}. Answers equal to transformers': {counts}",
         flush=True,
     )
     return passed and all(right["Phasewise"])
 
 
 def started(
-    start: Callable[[], AbstractContextManager[Server]], exits: ExitStack
+    start: Callable[[], AbstractContextManager[Server]], starts: int, exits: ExitStack
 ) -> tuple[Server, list[float]]:
     """A running server, and the seconds to the first token of several starts."""
     seconds = []
-    for _ in range(STARTS - 1):
+    for _ in range(starts - 1):
         with start() as server:
             seconds.append(server.start_s)
     server = exits.enter_context(start())
@@ -86,16 +98,22 @@ def main() -> bool:
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16"], default=native, help="default: this CPU's best"
     )
-    dtype, folder = parser.parse_args().dtype, model_folder(SMOLLM2, "main")
+    parser.add_argument("--starts", type=int, default=3, help="how often each server's start is timed")
+    asked = parser.parse_args()
+    dtype, folder = asked.dtype, model_folder(SMOLLM2, "main")
     print(f"SmolLM2-135M in {dtype}, on {len(servers.CORES)} cores", flush=True)
     with tempfile.TemporaryDirectory() as work, ExitStack() as exits:
-        gguf_export.export(folder, dtype, converted := Path(work, "model.gguf"))
-        ours, our_s = started(partial(servers.phasewise, folder, dtype=dtype, kvCacheTokens=65_536), exits)
-        llama, llama_s = started(partial(servers.llama_cpp, converted), exits)
-        vllm, vllm_s = started(partial(servers.vllm, folder, dtype), exits)
+        gguf_export.export(folder, converted := Path(work, "model.gguf"))
+        ours, our_s = started(
+            partial(servers.phasewise, folder, dtype=dtype, kvCacheTokens=KV_TOKENS), asked.starts, exits
+        )
+        llama, llama_s = started(partial(servers.llama_cpp, converted), asked.starts, exits)
+        vllm, vllm_s = started(partial(servers.vllm, folder, dtype), asked.starts, exits)
         passed = [compare("Start to first token, against vLLM, in s", our_s, vllm_s, most=0.1)]
         print(f"  llama.cpp: {spread(llama_s)}", flush=True)
         reference = Reference(folder)
+        # vLLM touches its cache's memory as it starts, and we at first use. Neither is to be in the rates.
+        ours.ask([reference.prompt(256) for _ in range(KV_TOKENS // 256)], 2)
         passed += [measure(case, [ours, vllm, llama], reference) for case in CASES]
     return all(passed)
 

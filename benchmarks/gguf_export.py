@@ -1,16 +1,18 @@
-"""Writes the example model in llama.cpp's format, with the same numbers."""
+"""Writes the example model in llama.cpp's format, with the same numbers.
+
+They are stored as float32: conda-forge's build has no AVX, and is several times slower in bfloat16.
+"""
 
 import json
 from pathlib import Path
 
 import gguf
-import torch
 from safetensors.torch import load_file
 
 from phasewise_engine.architecture import parse_architecture
 
 
-def export(folder: Path, dtype: str, path: Path) -> None:
+def export(folder: Path, path: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     model, tokenizer = parse_architecture(config), json.loads((folder / "tokenizer.json").read_text())
     writer = gguf.GGUFWriter(path, "llama")
@@ -42,12 +44,7 @@ def export(folder: Path, dtype: str, path: Path) -> None:
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, not a head's two halves
             tensor = tensor.unflatten(0, (-1, 2, model.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         theirs = names.get_name(name, try_suffixes=(".weight",))
-        if dtype == "bfloat16" and tensor.dim() == 2:
-            writer.add_tensor(
-                theirs, tensor.bfloat16().view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
-            )
-        else:
-            writer.add_tensor(theirs, tensor.float().numpy())
+        writer.add_tensor(theirs, tensor.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -133,7 +133,7 @@ def vllm(model: Path, dtype: str) -> Iterator[Server]:
 
 @contextmanager
 def llama_cpp(model: Path) -> Iterator[Server]:
-    """Its KV cache is float16, its default, whatever the weights are."""
+    """Its KV cache is float16, its default."""
     command = [PEERS / "llama/bin/llama-server", "--model", model, "--alias", "m", "--host", HOST]
     command += [
         "--threads",

@@ -27,7 +27,7 @@ async def load_runner(options: EngineOptions) -> Runner:
         runner = SimulatedRunner(options)
         await asyncio.sleep(options.startup_delay)
         return runner
-    # One thread loads and runs the model: OpenMP would start a pool for each thread that calls torch.
+    # One thread loads and runs the model: each thread that calls torch or a kernel gets helpers of its own.
     thread = ThreadPoolExecutor(1, thread_name_prefix="model")
     return await asyncio.get_running_loop().run_in_executor(thread, _load_torch_runner, options, thread)
 

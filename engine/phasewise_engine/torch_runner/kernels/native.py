@@ -39,7 +39,7 @@ def best_library() -> Path:
     for name, needs in _NEEDS.items():
         if needs <= cpu_flags() and (library := _FOLDER / f"{name}.so").exists():
             return library
-    raise StartupError("none were built for this processor. The build needs a C++ compiler with OpenMP")
+    raise StartupError("none were built for this processor. The build needs a C++ compiler")
 
 
 class NativeKernels(Kernels):
@@ -52,6 +52,7 @@ class NativeKernels(Kernels):
         library = library or best_library()
         self.name, self.activations = f"native ({library.stem})", torch.float32
         self._library = loaded = ctypes.CDLL(str(library))
+        loaded.use_threads(torch.get_num_threads())
         self._lanes: int = loaded.lanes()
         if head_dim % self._lanes:
             raise StartupError(f"they need a head_dim that is a multiple of {self._lanes}")

@@ -8,6 +8,8 @@
 
 namespace {
 
+constexpr int ROWS_A_TASK = 16;
+
 struct Task {
   int request, head, first;  // `first` is a query of a span, or a key of a part
 };
@@ -36,32 +38,27 @@ void attend(const Paged& paged, int64_t layer, float* qkv, float* out) {
   if (memory.size() < parts.size() * part_size) memory.resize(parts.size() * part_size);
   float* partial = memory.data();
 
-#pragma omp parallel
-  {
-#pragma omp for
-    for (int64_t token = 0; token < paged.starts[paged.requests]; token++) {
-      rotate_and_store<Kv>(paged, layer, token, qkv + token * paged.qkv_width());
-    }
-#pragma omp for schedule(dynamic) nowait
-    for (size_t i = 0; i < spans.size(); i++) {
-      attend_span<Kv>(paged, layer, spans[i].request, spans[i].head, spans[i].first, qkv, out);
-    }
-#pragma omp for schedule(dynamic)
-    for (size_t i = 0; i < parts.size(); i++) {
-      attend_part<Kv>(paged, layer, parts[i].request, parts[i].head, parts[i].first, qkv, partial + i * part_size);
-    }
-#pragma omp for nowait
-    for (size_t i = 0; i < joins.size() - 1; i++) {
-      const Task& task = parts[joins[i]];
-      float* to = out + (paged.starts[task.request] * paged.heads + task.head * paged.group()) * paged.dim;
-      join_parts(paged, partial + joins[i] * part_size, joins[i + 1] - joins[i], to);
-    }
-  }
+  for_each(paged.starts[paged.requests], ROWS_A_TASK, [&](int64_t token) {
+    rotate_and_store<Kv>(paged, layer, token, qkv + token * paged.qkv_width());
+  });
+  for_each(spans.size(), 1, [&](int64_t i) {
+    attend_span<Kv>(paged, layer, spans[i].request, spans[i].head, spans[i].first, qkv, out);
+  });
+  for_each(parts.size(), 1, [&](int64_t i) {
+    attend_part<Kv>(paged, layer, parts[i].request, parts[i].head, parts[i].first, qkv, partial + i * part_size);
+  });
+  for_each(joins.size() - 1, 3 * ROWS_A_TASK, [&](int64_t i) {
+    const Task& task = parts[joins[i]];
+    float* to = out + (paged.starts[task.request] * paged.heads + task.head * paged.group()) * paged.dim;
+    join_parts(paged, partial + joins[i] * part_size, joins[i + 1] - joins[i], to);
+  });
 }
 
 }  // namespace
 
 EXPORT int lanes() { return LANES; }
+
+EXPORT void use_threads(int count) { team_size = count; }
 
 EXPORT int multiplies_pairs() {
 #ifdef MULTIPLIES_PAIRS
@@ -81,8 +78,7 @@ EXPORT void project(const Matrix* matrix, const float* x, int64_t rows, float* o
 // Adds `delta`, if there is one, to `x` in place, and writes the RMS norm of the sum.
 EXPORT void add_norm(float* x, const float* delta, const float* weight, float eps, int64_t rows, int64_t width,
                      float* out) {
-#pragma omp parallel for if (rows > 16)
-  for (int64_t row = 0; row < rows; row++) {
+  for_each(rows, ROWS_A_TASK, [=](int64_t row) {
     float *own = x + row * width, squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (int64_t i = 0; i < width; i++) {
@@ -92,7 +88,7 @@ EXPORT void add_norm(float* x, const float* delta, const float* weight, float ep
     const float scale = 1 / std::sqrt(squares / width + eps);
 #pragma omp simd
     for (int64_t i = 0; i < width; i++) out[row * width + i] = own[i] * scale * weight[i];
-  }
+  });
 }
 
 // An ordinary copy first reads what it overwrites, which halves its rate to memory that no cache holds.

@@ -67,24 +67,40 @@ INLINE T rounded(T bits) {
   return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
-INLINE void store(Bfloat16* to, Vec x) { *(Halves*)to = __builtin_convertvector(rounded((Bits)x), Halves); }
+INLINE void store(Bfloat16* to, Vec x) {
+#if LANES == 16 && defined(__AVX512BF16__)
+  *(Halves*)to = (Halves)_mm512_cvtneps_pbh((__m512)x);
+#else
+  *(Halves*)to = __builtin_convertvector(rounded((Bits)x), Halves);
+#endif
+}
+
+// Each lane gets the bfloat16 of both. Ties round away from zero, which is quicker.
+INLINE Vec paired(Vec first, Vec second) {
+  return (Vec)(((Bits)first + 0x8000) >> 16 | (((Bits)second + 0x8000) & 0xffff0000));
+}
 
 // Each lane of `a` and `b` holds two bfloat16. Both products are added to `sum`.
 INLINE Vec add_pair_products(Vec sum, Bits a, Bits b) {
 #ifdef __AVX512BF16__
-  return (Vec)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
+  // GCC moves the intrinsic behind all of a tile's broadcasts, and then runs out of registers.
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 #else
   return sum + (Vec)(a << 16) * (Vec)(b << 16) + (Vec)(a & 0xffff0000) * (Vec)(b & 0xffff0000);
 #endif
 }
 
 // 2 to the power of x, for x up to 127. Far below zero it is 0, and never a slow subnormal number.
+// ROUGH is good to 0.1%, for a result that becomes a bfloat16.
+template <bool ROUGH = false>
 INLINE Vec power_of_two(Vec x) {
   const float shift = 12582912.f + 127;  // adding it leaves the biased exponent in the lowest bits
   Ints vanishes = x < -64.f;
   Vec shifted = x + shift, f = x - (shifted - shift);
-  Vec series = 1.5403530e-4f * f + 1.3333558e-3f;  // (ln 2)^n / n!
-  series = (((series * f + 9.6181291e-3f) * f + 5.5504109e-2f) * f + 2.4022651e-1f) * f + 6.9314718e-1f;
+  Vec series = splat(5.5504109e-2f);  // (ln 2)^n / n!
+  if constexpr (!ROUGH) series += ((1.5403530e-4f * f + 1.3333558e-3f) * f + 9.6181291e-3f) * f;
+  series = (series * f + 2.4022651e-1f) * f + 6.9314718e-1f;
   return (Vec)((Ints)((series * f + 1.f) * (Vec)((Bits)shifted << 23)) & ~vanishes);
 }
 
