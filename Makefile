@@ -61,8 +61,8 @@ fuzz: install ## Fuzz the request parser and the KV framing, for ten minutes eac
 	$(BIN)/python -m fuzz.run request_parser -max_total_time=600
 	$(BIN)/python -m fuzz.run kv_framing -max_total_time=600
 
-generate: install ## Regenerate the protocol code, the CRD and the reference tables
-	$(BIN)/python scripts/generate.py
+generate: install ## Regenerate the protocol code, the CRD, the dashboard and the reference tables
+	$(BIN)/python -m scripts.generate
 
 constraints: ## Pin what .venv has now
 	{ head -n 2 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//'; } > constraints.new

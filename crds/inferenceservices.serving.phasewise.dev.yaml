@@ -638,6 +638,154 @@ spec:
               simulated:
                 type: boolean
                 description: True when the workers are simulated, and their answers nonsense.
+              check:
+                properties:
+                  revision:
+                    description: The target revision.
+                    type: string
+                  result:
+                    description: '`Pending`, `Running`, `Passed`, `Failed`, or `NotRun` for a revision that already
+                      served.'
+                    type: string
+                  message:
+                    type: string
+                    description: What failed.
+                required:
+                - revision
+                - result
+                type: object
+                description: The result of `rollout.check`.
+              measured:
+                properties:
+                  time:
+                    description: When these figures last changed.
+                    type: string
+                  ceilings:
+                    description: One for each latency target.
+                    items:
+                      properties:
+                        name:
+                          description: '`ttft` or `itl`.'
+                          type: string
+                        requests:
+                          description: How many were judged over `slo.window`.
+                          type: integer
+                        attainment:
+                          type: number
+                          description: The share of them that met the target.
+                        seconds:
+                          type: number
+                          description: The latency at the target's percentile.
+                        unanswered:
+                          type: boolean
+                          description: True when the request at that percentile was refused, failed or given up,
+                            and so has no latency.
+                        verdict:
+                          description: '`Met`, `Missed`, or `Unknown` with too few requests.'
+                          type: string
+                      required:
+                      - name
+                      - requests
+                      - verdict
+                      type: object
+                    type: array
+                  stages:
+                    description: Where the time of the last minute's completed requests went.
+                    items:
+                      properties:
+                        name:
+                          description: The stage, as in `phasewise_router_stage_seconds`.
+                          type: string
+                        seconds:
+                          description: Its mean.
+                          type: number
+                      required:
+                      - name
+                      - seconds
+                      type: object
+                    type: array
+                  requestsPerSecond:
+                    default: 0
+                    description: Arrivals. This and the figures below are of the last minute.
+                    type: number
+                  promptTokensPerSecond:
+                    default: 0
+                    description: Prompt tokens that the service got through, cached ones included.
+                    type: number
+                  outputTokensPerSecond:
+                    default: 0
+                    description: Output tokens that it made.
+                    type: number
+                  userPromptTokensPerSecond:
+                    type: number
+                    description: 'For one user: prompt tokens over TTFT.'
+                  userOutputTokensPerSecond:
+                    type: number
+                    description: 'For one user: one over the mean gap between tokens.'
+                  cachedShare:
+                    type: number
+                    description: The share of prompt tokens that were cached.
+                required:
+                - time
+                type: object
+                description: What `phasewise status` shows. Absent while there are no metrics.
+              diagnosis:
+                properties:
+                  phase:
+                    description: 'The slow phase: `prefill`, `transfer`, `decode` or `none`.'
+                    type: string
+                  cause:
+                    description: Why it is slow, in a word, or `none`.
+                    type: string
+                  summary:
+                    description: The same, in a sentence.
+                    type: string
+                  evidence:
+                    description: The figures that show it.
+                    items:
+                      type: string
+                    type: array
+                  advice:
+                    description: What to change.
+                    type: string
+                required:
+                - phase
+                - cause
+                - summary
+                - advice
+                type: object
+                description: What `phasewise explain` shows.
+              decisions:
+                items:
+                  properties:
+                    time:
+                      description: When it was decided.
+                      type: string
+                    pool:
+                      description: '`prefill` or `decode`.'
+                      type: string
+                    fromReplicas:
+                      description: The size before.
+                      type: integer
+                    toReplicas:
+                      description: The size after.
+                      type: integer
+                    reason:
+                      description: Why, in a word.
+                      type: string
+                    message:
+                      description: The scaler's inputs, and its arithmetic.
+                      type: string
+                  required:
+                  - time
+                  - pool
+                  - fromReplicas
+                  - toReplicas
+                  - reason
+                  - message
+                  type: object
+                type: array
+                description: The last ten changes of a pool's size, oldest first.
               conditions:
                 description: The service's health.
                 items:

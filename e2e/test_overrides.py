@@ -1,12 +1,10 @@
 """Pools at zero, holds, relearning and advice."""
 
-import json
-from urllib.parse import quote
-
 import pytest
 
-from e2e.kubectl import LABEL, SYSTEM, phasewise
+from e2e.kubectl import LABEL, phasewise
 from e2e.load import ready
+from e2e.prometheus import query
 from tests.support.resources import SIMULATED, resource
 
 pytestmark = pytest.mark.xdist_group("scaling")
@@ -15,10 +13,7 @@ ASLEEP = {"gpus": 0, "minReplicas": 0}
 
 
 def advice(ns, pool):
-    query = quote(f'phasewise_scaler_recommended_replicas{{phasewise_namespace="{ns.name}",pool="{pool}"}}')
-    prometheus = f"/api/v1/namespaces/{SYSTEM}/services/phasewise-prometheus:9090/proxy"
-    found = json.loads(ns.run("get", f"--raw={prometheus}/api/v1/query?query={query}"))["data"]["result"]
-    return [float(each["value"][1]) for each in found]
+    return query(f'phasewise_scaler_recommended_replicas{{phasewise_namespace="{ns.name}",pool="{pool}"}}')
 
 
 def test_a_service_sleeps_wakes_is_held_relearns_and_then_only_advises(ns):

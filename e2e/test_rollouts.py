@@ -1,5 +1,6 @@
 """Rollouts and departures under load, with real pods."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
@@ -138,6 +139,7 @@ def test_a_revision_that_fails_its_check_or_its_deadline_is_given_up_and_restart
         )
         status = ns.until_condition("Progressing", "False", "question 1 of q.yaml got the wrong answer")
         assert (status.condition("Progressing").reason, status.current_revision) == ("CheckFailed", first)
+        assert re.search(r"rollout\.check +FAILED", phasewise(ns, "status").stdout)
         ns.until(lambda: ns.names("pods") == pods)
 
         ns.patch(
@@ -151,7 +153,9 @@ def test_a_revision_that_fails_its_check_or_its_deadline_is_given_up_and_restart
         as_before = {"engine": {"image": None}, "prefill": {"args": None}, "decode": {"args": None}}
         ns.patch("pwsvc", "chat", {"spec": {"rollout": {"progressDeadline": "10m"}, **as_before}})
         assert ns.until_condition("Progressing", "False", "Complete").current_revision == first
+        assert ns.status().check.result == "NotRun"
         assert phasewise(ns, "restart", "chat").returncode == 0
         ns.until(lambda: ns.status().current_revision != first)
+        assert ns.status().check.result == "Passed"
     assert not traffic.faults()
     assert {"CheckFailed", "ProgressDeadlineExceeded"} <= {reason for reason, _ in ns.events()}

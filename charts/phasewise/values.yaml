@@ -41,6 +41,8 @@ prometheus:
     image: prom/prometheus:v3.5.0
     scrapeInterval: 5s
     retention: 6h
+    # Where it sends alerts, each as host:port.
+    alertmanagers: []
     resources:
       requests: {cpu: 50m, memory: 256Mi}
       limits: {memory: 1Gi}
@@ -62,3 +64,17 @@ podMonitor:
   labels: {}
   # From 5s to 60s. The pools react no sooner than the next scrape.
   interval: 10s
+
+# The rules in files/alerts.yaml, as a PrometheusRule. The bundled Prometheus loads them unless this is false.
+alerts:
+  # auto: when prometheus.url is set and the cluster knows the PrometheusRule kind.
+  enabled: auto
+  # For the PrometheusRule. Empty: podMonitor.labels.
+  labels: {}
+
+# files/dashboard.json, as a ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: true
+  labels: {grafana_dashboard: "1"}
+  # Where the sidecar looks. Empty: this release's namespace.
+  namespace: ""

@@ -8,14 +8,20 @@ from typing import Any
 import click
 
 from phasewise_cli.commands.bench import bench
+from phasewise_cli.commands.completion import completion
 from phasewise_cli.commands.operator import operator
 from phasewise_cli.commands.overrides import hold, relearn, restart
+from phasewise_cli.commands.plan import plan
 from phasewise_cli.commands.processes import check, decode, fetch, prefill, router
 from phasewise_cli.commands.selftest import selftest
 from phasewise_cli.commands.simulate import simulate
+from phasewise_cli.commands.status import explain, status
+from phasewise_cli.commands.target import cluster_options
 from phasewise_cli.commands.up import up
 from phasewise_cli.errors import InputError
 from phasewise_wire.roles import StartupError
+
+_ON_CLUSTER = status, explain, hold, restart, relearn
 
 
 class _Group(click.Group):
@@ -30,6 +36,10 @@ class _Group(click.Group):
     cls=_Group,
     commands=[
         up,
+        status,
+        explain,
+        plan,
+        completion,
         bench,
         simulate,
         selftest,
@@ -43,11 +53,18 @@ class _Group(click.Group):
         fetch,
         check,
     ],
+    epilog="Example: phasewise up -f examples/simulated.yaml",
     context_settings={"show_default": True, "help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="phasewise")
-def main() -> None:
+@cluster_options
+def main(**cluster: str | None) -> None:
     """Serve an LLM from a prefill pool and a decode pool, each scaled to its own latency target."""
+    if given := {name: value for name, value in cluster.items() if value}:  # kubectl takes them first, too
+        context = click.get_current_context()
+        if context.invoked_subcommand not in [each.name for each in _ON_CLUSTER]:
+            raise click.UsageError(f"--{next(iter(given))} has no effect before {context.invoked_subcommand}")
+        context.default_map = {each.name or "": given for each in _ON_CLUSTER}
     if (
         os.getpid() == 1
     ):  # it would ignore SIGTERM while it starts, and hold its GPU for the whole grace period

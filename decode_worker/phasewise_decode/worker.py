@@ -15,6 +15,7 @@ from phasewise_engine.shares import TransferError
 from phasewise_engine.worker import Worker
 from phasewise_wire.exporter import Exporter
 from phasewise_wire.kv import KvMismatchError
+from phasewise_wire.logs import fields
 from phasewise_wire.roles import LOOPBACK, Identity
 from phasewise_wire.tokens import finish_reason
 from phasewise_wire.worker_pb2 import Event, Load, Submit
@@ -95,17 +96,20 @@ class DecodeWorker(Worker):
 
     async def _load(self, request: Request) -> None:
         size, tokens = self.scheduler.block_tokens, request.computed
-        header = self.kv_header(request, tokens // size)
+        header, which = self.kv_header(request, tokens // size), fields(request_id=request.log_id)
         try:
             async with aclosing(self._puller.pull(request.kv_source, header, request.blocks)) as runs:
                 async for run in runs:
                     tokens = min(run.stop * size, request.prompt_len)
                     self.meters.kv_bytes.inc((run.stop - run.start) * header.block_bytes)
         except TransferError as error:
-            log.warning("computing the rest of a prompt here, since its transfer failed: %s", error)
+            log.warning(
+                "computing the rest of a prompt here, since its transfer failed: %s", error, extra=which
+            )
             self.meters.kv_failures.inc()
         except Exception as error:
-            log.error("cannot use a KV transfer: %s", error, exc_info=not isinstance(error, KvMismatchError))
+            is_ours = not isinstance(error, KvMismatchError)
+            log.error("cannot use a KV transfer: %s", error, exc_info=is_ours, extra=which)
             self.meters.kv_failures.inc()
             self.tell(Event(id=request.id, kind=Event.FAILED, error=str(error)))
             del self._transfers[request.id]

@@ -12,10 +12,12 @@ from phasewise_wire.roles import Role
 class WorkerMeters:
     def __init__(self, exporter: Exporter, scheduler: Scheduler, requests: Collection[Request]) -> None:
         self.prompt_tokens = exporter.counter(metrics.PROMPT_TOKENS)
-        self.preemptions = exporter.counter(metrics.PREEMPTIONS)
         self.kv_bytes = exporter.counter(metrics.KV_BYTES)
         self.kv_failures = exporter.counter(metrics.KV_FAILURES)
         self.holds_expired = exporter.counter(metrics.HOLDS_EXPIRED)
+        self._scheduler, self._limits, self._planned_at = scheduler, list[str](), 0.0
+        self._preemptions = exporter.counter(metrics.PREEMPTIONS)
+        self._full = exporter.counter(metrics.FULL_SECONDS)
         self._steps = exporter.counter(metrics.STEPS)
         self._seconds = exporter.counter(metrics.STEP_SECONDS)
         self._tokens = exporter.counter(metrics.STEP_TOKENS)
@@ -30,6 +32,15 @@ class WorkerMeters:
         counts = exporter.gauge(metrics.WORKER_REQUESTS)
         for state in metrics.WORKER_REQUESTS.labels["state"]:
             counts.labels(state).set_function(partial(_count, requests, state))
+
+    def planned(self, preempted: int, now: float) -> None:
+        """The limits that one plan meets hold until the next."""
+        self._preemptions.inc(preempted)
+        for limit in self._limits:
+            self._full.labels(limit).inc(now - self._planned_at)
+        scheduler = self._scheduler
+        is_batch_full = len(scheduler.active) >= scheduler.max_batch_size
+        self._limits, self._planned_at = ["kv"] * scheduler.lacks_blocks + ["batch"] * is_batch_full, now
 
     def step(self, chunks: list[Chunk], seconds: float) -> None:
         tokens = sum(chunk.size for chunk in chunks)

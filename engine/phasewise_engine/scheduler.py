@@ -33,6 +33,7 @@ class Request:
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)
     salt: bytes = b""
+    log_id: str = ""
     tail: int = 0  # the most tokens that should be left for the last step of a long prompt
 
     @property
@@ -86,6 +87,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.active: list[Request] = []  # loading or running, oldest first
         self.tokens_in_step = 0
+        self.lacks_blocks = False  # in the last plan, a request waited or was set back for them
         self._in_step: set[Request] = set()
 
     def add(self, request: Request) -> None:
@@ -112,6 +114,7 @@ class Scheduler:
 
     def plan(self, paced_tokens: int | None = None) -> Plan:
         preempted = self._grow()
+        self.lacks_blocks = bool(preempted) or not self.pool.available
         admitted = self._admit()
         chunks = []
         budget = self.max_batch_tokens
@@ -169,7 +172,10 @@ class Scheduler:
         # Arrival order is kept, so that a long prompt is never starved.
         while self.waiting and len(self.active) < self.max_batch_size:
             request = self.waiting[0]
-            if (budget <= 0 and not request.kv_source) or not self._allocate(request):
+            if budget <= 0 and not request.kv_source:
+                break
+            if not self._allocate(request):
+                self.lacks_blocks = True
                 break
             self.active.append(self.waiting.popleft())
             admitted.append(request)

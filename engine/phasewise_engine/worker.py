@@ -100,7 +100,7 @@ class Worker(ABC):
         while True:
             self._work.clear()
             plan = self.scheduler.plan(self.paced_tokens())
-            self.meters.preemptions.inc(plan.preempted)
+            self.meters.planned(plan.preempted, time.monotonic())
             for request in plan.admitted:
                 cached = min(request.computed, request.prompt_len)
                 self.meters.prompt_tokens.labels("cached").inc(cached)
@@ -241,6 +241,7 @@ class Worker(ABC):
             session.flush()
         else:
             request = Request(submit.id, tokens, len(submit.prompt), submit.sampling, salt=submit.cache_salt)
+            request.log_id = submit.request_id
             self.requests[request.id], self._session_of[request.id] = request, session
             self.on_accepted(request, submit)
             self.scheduler.add(request)

@@ -1,33 +1,49 @@
-"""The scaler's own metrics, for every service that it sizes."""
+"""The operator's own metrics, for every service that it sizes."""
 
 from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
+from phasewise_operator.scaler.decision import Reason
 from phasewise_operator.status import Status
 from phasewise_wire import metrics
+from phasewise_wire.metrics import Metric
 from phasewise_wire.roles import POOLS
 
-_LABELS = [metrics.IDENTITY_LABELS["namespace"], metrics.IDENTITY_LABELS["service"], "pool"]
+_SERVICE_LABELS = metrics.IDENTITY_LABELS["namespace"], metrics.IDENTITY_LABELS["service"]
+
+_Point = tuple[Metric, dict[str, str], float]
 
 
 class AdviceExporter:
-    def __init__(self, services: Callable[[], Iterable[tuple[str, str, Status]]]) -> None:
+    def __init__(self, services: Callable[[], Iterable[tuple[str, str, Status]]], lease: str = "") -> None:
         """`services` gives the namespace, name and status of each."""
-        self._services = services
+        self.leading = False
+        self._services, self._lease = services, lease
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        recommended, desired = (
-            GaugeMetricFamily(each.name, each.help, labels=_LABELS)
-            for each in (metrics.RECOMMENDED, metrics.DESIRED)
-        )
-        for namespace, name, status in self._services():
-            for role in POOLS:
-                if (pool := status.pool(role)) and pool.recommended_replicas is not None:
-                    recommended.add_metric([namespace, name, role], pool.recommended_replicas)
-                    desired.add_metric([namespace, name, role], pool.desired_replicas)
-        yield from (recommended, desired)
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        families = {each: GaugeMetricFamily(each.name, each.help) for each in metrics.OF_OPERATOR}
+        families[metrics.LEADING].add_sample(metrics.LEADING.name, {"lease": self._lease}, self.leading)
+        for *names, status in self._services():
+            service = dict(zip(_SERVICE_LABELS, names, strict=True))
+            for metric, labels, value in _points(status):
+                families[metric].add_sample(metric.name, service | labels, value)
+        return families.values()
 
     def render(self) -> bytes:
         return generate_latest(self)
+
+
+def _points(status: Status) -> Iterator[_Point]:
+    for role in POOLS:
+        if (pool := status.pool(role)) and pool.recommended_replicas is not None:
+            yield metrics.RECOMMENDED, {"pool": role}, pool.recommended_replicas
+            yield metrics.DESIRED, {"pool": role}, pool.desired_replicas
+            yield metrics.READY, {"pool": role}, pool.ready_replicas
+            yield metrics.LIMITED, {"pool": role}, pool.reason in (Reason.AT_MAX, Reason.AT_BUDGET)
+    for condition in status.conditions:
+        if condition.status != "Unknown":
+            yield metrics.CONDITION, {"condition": condition.type}, condition.status == "True"
+    if status.diagnosis:
+        yield metrics.DIAGNOSIS, {"phase": status.diagnosis.phase, "cause": status.diagnosis.cause}, 1

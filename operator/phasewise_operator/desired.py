@@ -119,6 +119,7 @@ def desired_state(
         model_commit=stored.model_commit if stored else None,
         problems=problems,
         activity=plan.activity,
+        check=rollout.check_status(plan.record, spec),
         outdated=bool(
             stored and stored.templates != _templates(service, target, stored.model_commit, images)
         ),

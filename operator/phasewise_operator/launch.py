@@ -59,6 +59,9 @@ def router_settings(
         ttft_target_s=slo.ttft.seconds,
         itl_target_s=slo.itl.seconds,
         ttft_max_prompt_tokens=slo.ttft.max_prompt_tokens,
+        ttft_percentile=slo.ttft.percentile,
+        itl_percentile=slo.itl.percentile,
+        window_s=seconds(slo.window),
         idle_pools=tuple(role for role in POOLS if not service.spec.pool(role).min_replicas),
         revisions=revisions,
     )

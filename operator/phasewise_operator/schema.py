@@ -156,3 +156,9 @@ def describe_errors(invalid: ValidationError) -> str:
             message = f"must be text, such as a duration with its unit, but is {error['input']!r}"
         lines.append(f"{'.'.join(path)}: {message}")
     return "\n".join(lines)
+
+
+class Reported(Schema):
+    """A part of status, which a later operator may have written."""
+
+    model_config = ConfigDict(extra="ignore", validate_by_name=True)

@@ -4,20 +4,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
+from phasewise_operator.explain.fields import Diagnosis, Measured, Resize
 from phasewise_operator.overrides import timestamp
 from phasewise_operator.scaler.decision import Decision, Finding, PoolDecision, Reason
-from phasewise_operator.schema import Schema
+from phasewise_operator.schema import Reported
 from phasewise_operator.spec import InferenceService, Spec
 from phasewise_wire.roles import POOLS, Role
 
 
-class _Reported(Schema):
-    model_config = ConfigDict(extra="ignore", validate_by_name=True)
-
-
-class Condition(_Reported):
+class Condition(Reported):
     type: str
     """Ready, Progressing, SLOMet, MetricsAvailable, ScalingLimited or Held."""
     status: Literal["True", "False", "Unknown"]
@@ -32,7 +29,7 @@ class Condition(_Reported):
     """The generation of the spec that this describes."""
 
 
-class PoolStatus(_Reported):
+class PoolStatus(Reported):
     desired_replicas: int
     """The size that the scaler wants."""
     ready_replicas: int
@@ -47,7 +44,16 @@ class PoolStatus(_Reported):
     """The figures behind that."""
 
 
-class Status(_Reported):
+class CheckStatus(Reported):
+    revision: str
+    """The target revision."""
+    result: str
+    """`Pending`, `Running`, `Passed`, `Failed`, or `NotRun` for a revision that already served."""
+    message: str | None = None
+    """What failed."""
+
+
+class Status(Reported):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
     url: str | None = None
@@ -66,6 +72,14 @@ class Status(_Reported):
     """True when this operator would give the workers another image or pod. `phasewise restart` takes that."""
     simulated: bool | None = None
     """True when the workers are simulated, and their answers nonsense."""
+    check: CheckStatus | None = None
+    """The result of `rollout.check`."""
+    measured: Measured | None = None
+    """What `phasewise status` shows. Absent while there are no metrics."""
+    diagnosis: Diagnosis | None = None
+    """What `phasewise explain` shows."""
+    decisions: list[Resize] | None = None
+    """The last ten changes of a pool's size, oldest first."""
     conditions: list[Condition] = Field(
         default_factory=list,
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
@@ -98,6 +112,7 @@ class Progress:
     problems: Mapping[str, Problem]  # by the part that has one: a role, or something else
     activity: str = ""  # what a rollout is doing
     outdated: bool = False  # the target's pods are not what this operator would make
+    check: CheckStatus | None = None
 
 
 def is_serving(spec: Spec, revisions: Iterable[Mapping[Role, int]], has_served: bool) -> bool:
@@ -145,6 +160,7 @@ def build_status(
         model_commit=progress.model_commit,
         update_available=progress.outdated,
         simulated=simulated,
+        check=progress.check,
         conditions=[_condition(kind, found, previous, generation, now) for kind, found in findings.items()],
     )
 

@@ -15,6 +15,7 @@ from phasewise_router.bodies import Bodies
 from phasewise_router.connections import Connections
 from phasewise_router.engine import Delta, Engine
 from phasewise_router.errors import ApiError, not_ready
+from phasewise_router.journal import REQUEST_ID, Ending, Journal, request_id
 from phasewise_router.keys import ApiKeys
 from phasewise_router.meters import RouterMeters
 from phasewise_router.parsing import parse_request
@@ -29,6 +30,8 @@ _STREAM_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
+_TIMINGS = "X-Phasewise-Timings"
+_ID = web.RequestKey("id", str)
 _LAST_WORDS_S = 1.0
 _FOR_EVER_S = 1e9  # a timeout on idle connections would now and then close one just as a request sets out
 
@@ -52,9 +55,11 @@ class Api:
         meters: RouterMeters,
         settings: Callable[[], RouterSettings],
         limits: ClientLimits | None = None,
+        journal: Journal | None = None,
     ) -> None:
         self.draining = False
         self._engine, self._meters, self._settings = engine, meters, settings
+        self._journal = journal or Journal()
         self._limits = limits = limits or ClientLimits()
         self._bodies = Bodies(limits.buffered_bytes)
         self._connections = Connections(limits.connections, limits.send_timeout_s, meters.turned_away)
@@ -85,7 +90,7 @@ class Api:
 
     def app(self) -> web.Application:
         app = web.Application(middlewares=[self._front_door])
-        app.on_response_prepare.append(self._close_if_draining)
+        app.on_response_prepare.append(self._last_headers)
         app.add_routes(
             [
                 web.post("/v1/chat/completions", self._complete, name="chat"),
@@ -117,9 +122,11 @@ class Api:
             headers["WWW-Authenticate"] = "Bearer"
         return _json(failure.body(), failure.status, headers)
 
-    async def _close_if_draining(self, _: web.Request, response: web.StreamResponse) -> None:
-        """The client then takes its next request to another router, and meets no closed connection."""
-        if self.draining:
+    async def _last_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers[REQUEST_ID] = request.get(_ID) or request_id(request.headers)
+        if (
+            self.draining
+        ):  # the client takes its next request to another router, and meets no closed connection
             response.force_close()
             response.headers["Connection"] = "close"
 
@@ -129,24 +136,29 @@ class Api:
         return _json({"object": "list", "data": [model]})
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
-        record, outcome = Record(time.monotonic()), Outcome.FAILED
+        record, outcome, status, failure = Record(time.monotonic()), Outcome.FAILED, 500, None
+        record.request_id = http[_ID] = request_id(http.headers)
         stream = _EventStream(headers=_STREAM_HEADERS)
         try:
             async with self._until_shutdown():
                 response = await self._answer(http, record, stream)
-            outcome = Outcome.COMPLETED
+            outcome, status = Outcome.COMPLETED, 200
             return response
         except ApiError as error:
-            outcome = error.outcome
+            outcome, status, failure = error.outcome, error.status, error
             if not stream.prepared:
                 raise
             await _end(stream, event(error.body()))
             return stream
         except (asyncio.CancelledError, ConnectionError):
-            outcome = Outcome.COMPLETED if record.answer_tokens else Outcome.ABANDONED
+            outcome, status = (Outcome.COMPLETED, 200) if record.answer_tokens else (Outcome.ABANDONED, 499)
             raise
         finally:
-            self._meters.ended(record, outcome, time.monotonic())
+            ending = Ending(
+                http.path, self._settings().model_name, outcome, status, failure, time.monotonic()
+            )
+            self._meters.ended(record, outcome, ending.at)
+            self._journal.ended(record, http.headers, ending)
 
     async def _answer(
         self, http: web.Request, record: Record, stream: web.StreamResponse
@@ -157,7 +169,9 @@ class Api:
                 request = parse_request(await self._bodies.read(http), is_chat, model_name)
                 deltas = await exits.enter_async_context(aclosing(self._engine.generate(request, record)))
                 first = await anext(deltas)
-            reply = Reply(request, record, model_name)
+            reply = Reply(
+                request, record, model_name, http.headers.get(_TIMINGS, "").lower() in ("true", "1")
+            )
             headers = {"X-Phasewise-Simulated": record.simulated} if record.simulated else {}
             if not request.stream:
                 parts = [first, *[delta async for delta in deltas]]

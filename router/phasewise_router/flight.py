@@ -1,6 +1,7 @@
 """One request's way through a prefill worker and a decode worker."""
 
 import asyncio
+import logging
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -13,12 +14,15 @@ from phasewise_router.meters import RouterMeters
 from phasewise_router.prompts import Prepared
 from phasewise_router.revision import Revision
 from phasewise_router.timing import Record
+from phasewise_wire.logs import REQUEST_LOG, fields
 from phasewise_wire.metrics import Detour
 from phasewise_wire.pace import PATIENCE
 from phasewise_wire.roles import Role
 from phasewise_wire.settings import RouterSettings
 from phasewise_wire.tokens import FinishReason, finish_reason
 from phasewise_wire.worker_pb2 import Event, Submit
+
+log = logging.getLogger(REQUEST_LOG)
 
 _SETTLE_S = 0.1  # workers often die together, and a retry should not pick the next of them
 
@@ -93,16 +97,20 @@ class Flight:
         self._links[link.role] = link
         if not self.output:
             self._record.detour = detour
+        if self._stage_of(link) is Role.PREFILL:
+            self._record.prefill_worker = link.address
         submit = Submit(
             id=self._id,
             prompt=self._prompt,
             output=self.output,
             sampling=self._sampling,
             cache_salt=self._salt,
+            request_id=self._record.request_id,
         )
         if link.role is Role.PREFILL:
             submit.hold_kv = self._sampling.max_tokens > 1
         else:
+            self._record.decode_worker = link.address
             submit.kv_source, submit.awaits_first_token = self._kv_source, not self.output and not detour
             submit.itl_target_s = self._settings.itl_target_s
             submit.pace_s = PATIENCE * self._settings.ttft_target_s if detour else 0
@@ -135,6 +143,8 @@ class Flight:
             self._dispatcher.transfers.moved(self.prompt_tokens, delay_s, now)
 
     def on_token(self, link: Link, token: int) -> None:
+        if not self.output:
+            self._meters.prefilled(self._record, self.hashes, self._revision.block_tokens)
         self.output.append(token)
         self._meters.token(self._record, time.monotonic())
         self._wake()
@@ -162,7 +172,10 @@ class Flight:
             self._kv_source = ""
             return
         if not self._retry:  # else both of its workers have gone at once
-            self._meters.migrations.labels("drained" if link.draining else "lost").inc()
+            cause = "drained" if link.draining else "lost"
+            self._meters.migrations.labels(cause).inc()
+            which = fields(request_id=self._record.request_id, worker=link.address, cause=cause)
+            log.info("a request moves off its %s worker", link.role, extra=which)
             if not link.draining:
                 self._losses.add(link.role, len(self.output))
         if self._losses.is_hopeless:

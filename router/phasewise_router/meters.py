@@ -1,17 +1,30 @@
 """The router's metrics. Misses are counted against the exact target, not read off a histogram."""
 
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from phasewise_router.timing import Record, Verdict, judge_itl, judge_ttft, stage_seconds
+from phasewise_router.repeats import Repeats
+from phasewise_router.timing import (
+    Record,
+    Verdict,
+    is_late_for_its_prefix,
+    judge_itl,
+    judge_ttft,
+    stage_seconds,
+)
 from phasewise_wire import metrics
 from phasewise_wire.exporter import Exporter
-from phasewise_wire.metrics import Outcome, Slo, Stage
+from phasewise_wire.latencies import Latencies, RecentLatencies
+from phasewise_wire.metrics import Outcome, Prefix, Slo, Stage
 from phasewise_wire.settings import RouterSettings
 
 
 class RouterMeters:
     def __init__(self, exporter: Exporter, settings: Callable[[], RouterSettings]) -> None:
         self.queued = exporter.gauge(metrics.QUEUED)
+        self.overdue = exporter.gauge(metrics.OVERDUE)
         self.workers = exporter.gauge(metrics.WORKERS)
         self.deferred = exporter.counter(metrics.DEFERRED)
         self.migrations = exporter.counter(metrics.MIGRATIONS)
@@ -21,14 +34,27 @@ class RouterMeters:
         self._prompt_tokens = exporter.counter(metrics.ARRIVED_TOKENS)
         self._responses = exporter.counter(metrics.RESPONSES)
         self._output_tokens = exporter.counter(metrics.ANSWER_TOKENS)
+        self._first_tokens = exporter.counter(metrics.FIRST_TOKENS)
         self._decoded = exporter.counter(metrics.DECODED_TOKENS)
         self._judged = exporter.counter(metrics.JUDGED)
         self._misses = exporter.counter(metrics.MISSES)
-        self._ttft = exporter.histogram(metrics.TTFT)
-        self._itl = exporter.histogram(metrics.ITL)
+        self._ttft = exporter.light_histogram(metrics.TTFT)
+        self._itl = exporter.light_histogram(metrics.ITL)
         self._gaps = exporter.light_histogram(metrics.TOKEN_GAP)
-        self._e2e = exporter.histogram(metrics.E2E)
+        self._e2e = exporter.light_histogram(metrics.E2E)
         self._stages = exporter.histogram(metrics.STAGE_TIME)
+        self._served = exporter.counter(metrics.SERVED_TOKENS)
+        self._slow = exporter.counter(metrics.SLOW_PROMPTS)
+        self._slow_tokens = exporter.counter(metrics.SLOW_TOKENS)
+        self._repeats, self._recent = Repeats(), {slo: RecentLatencies() for slo in Slo}
+        targets, allowed = exporter.gauge(metrics.TARGET), exporter.gauge(metrics.ALLOWED_MISSES)
+        for slo in Slo:
+            targets.labels(slo).set_function(partial(lambda of: settings().target_s(of), slo))
+            allowed.labels(slo).set_function(partial(lambda of: settings().allowed_misses(of), slo))
+
+    def latencies(self) -> Latencies:
+        now, window_s = time.monotonic(), self._settings().window_s
+        return Latencies(bins={slo: recent.bins(now, window_s) for slo, recent in self._recent.items()})
 
     def arrived(self, prompt_tokens: int) -> None:
         self._requests.inc()
@@ -37,14 +63,23 @@ class RouterMeters:
     def turned_away(self) -> None:
         """A connection was refused, and its request never read."""
         self._responses.labels(Outcome.REFUSED).inc()
-        self._count(Slo.TTFT, Verdict(Stage.PREPARATION))
+        self._count(Slo.TTFT, Verdict(Stage.PREPARATION), math.inf, time.monotonic())
+
+    def prefilled(self, record: Record, hashes: Sequence[bytes], block_tokens: int) -> None:
+        """Call before the first token. A refused prompt is not noted, so its retry has lost nothing."""
+        reusable = min(self._repeats.note(hashes), (record.prompt_tokens - 1) // block_tokens) * block_tokens
+        cached = min(record.cached_tokens, record.prompt_tokens)
+        record.lost_tokens = lost = max(0, reusable - cached)
+        for prefix, tokens in zip(Prefix, (cached, lost, record.prompt_tokens - cached - lost), strict=True):
+            self._served.labels(prefix).inc(tokens)
 
     def token(self, record: Record, now: float) -> None:
         """Time a token as it reaches the router, so that a slow reader is no miss."""
         if record.last_token is None:
             record.first_token = now
+            self._first_tokens.inc()
             self._ttft.observe(now - record.arrived)
-            self._count(Slo.TTFT, judge_ttft(record, self._settings(), now, None))
+            self._judge_ttft(record, None, now)
             if record.detour:
                 self._detours.labels(record.detour).inc()
         else:
@@ -58,19 +93,36 @@ class RouterMeters:
         if outcome is Outcome.INVALID:
             return
         if record.first_token is None or record.last_token is None:
-            self._count(Slo.TTFT, judge_ttft(record, self._settings(), now, outcome))
+            self._judge_ttft(record, outcome, now)
             return
         self._output_tokens.inc(record.output_tokens)
-        self._count(Slo.ITL, judge_itl(record, self._settings(), now, outcome))
+        itl_s = (record.last_token - record.first_token) / max(record.output_tokens - 1, 1)
+        verdict = judge_itl(record, self._settings(), now, outcome)
+        record.itl_missed_in = verdict.missed_in if verdict else None
+        is_cut_short = record.itl_missed_in and itl_s <= self._settings().itl_target_s
+        self._count(Slo.ITL, verdict, math.inf if is_cut_short else itl_s, now)
         if outcome is Outcome.COMPLETED:
             self._e2e.observe(record.last_token - record.arrived)
             if record.output_tokens > 1:
-                self._itl.observe((record.last_token - record.first_token) / (record.output_tokens - 1))
+                self._itl.observe(itl_s)
             for stage, seconds in stage_seconds(record, record.last_token).items():
                 self._stages.labels(stage).observe(seconds)
 
-    def _count(self, slo: Slo, verdict: Verdict | None) -> None:
+    def _judge_ttft(self, record: Record, outcome: Outcome | None, now: float) -> None:
+        settings = self._settings()
+        verdict = judge_ttft(record, settings, now, outcome)
+        record.ttft_missed_in = verdict.missed_in if verdict else None
+        self._count(Slo.TTFT, verdict, math.inf if outcome else now - record.arrived, now)
+        if record.ttft_missed_in is Stage.PREFILL and outcome is not Outcome.FAILED:
+            prefix = (
+                Prefix.LOST if is_late_for_its_prefix(record, settings.ttft_target_s, now) else Prefix.NEW
+            )
+            self._slow.labels(prefix).inc()
+            self._slow_tokens.labels(prefix).inc(max(record.prompt_tokens - record.cached_tokens, 0))
+
+    def _count(self, slo: Slo, verdict: Verdict | None, seconds: float, now: float) -> None:
         if verdict:
+            self._recent[slo].add(seconds, now, self._settings().window_s)
             self._judged.labels(slo).inc()
             if verdict.missed_in:
                 self._misses.labels(slo, verdict.missed_in).inc()

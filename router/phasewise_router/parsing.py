@@ -56,6 +56,7 @@ class Generation:
     stream: bool
     include_usage: bool
     cache_salt: bytes = b""  # a digest
+    include_timings: bool = False
 
 
 class _Strict(BaseModel):
@@ -105,6 +106,7 @@ class _Body(_Strict):
     ignore_eos: bool = False
     stream: bool = False
     stream_options: _StreamOptions | None = None
+    include_timings: bool = False
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
     @field_validator("stop", mode="before")
@@ -164,6 +166,7 @@ def parse_request(body: bytes, chat: bool, model_name: str) -> Generation:
         stream=given.stream,
         include_usage=bool(given.stream_options and given.stream_options.include_usage),
         cache_salt=_digest(given.cache_salt) if given.cache_salt else b"",
+        include_timings=given.include_timings,
     )
 
 

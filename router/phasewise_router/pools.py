@@ -52,6 +52,13 @@ class PoolEngine:
     def queued(self, role: Role) -> int:
         return self.fleet.queued(role) + self._held
 
+    def overdue(self) -> int:
+        settings = self._settings()
+        due, longest = time.monotonic() - settings.ttft_target_s, settings.ttft_max_prompt_tokens or math.inf
+        queues = [each.dispatcher.prompts for each in self.fleet.revisions]
+        waiting = (prompt for queue in queues for prompt in (*queue.timely, *queue.deferred))
+        return sum(prompt.arrived < due and prompt.prompt_tokens <= longest for prompt in waiting)
+
     async def generate(self, request: Generation, record: Record) -> AsyncGenerator[Delta, None]:
         revision = self.fleet.pick() or await self._hold(request, record)
         prepared = await self._prepare(request, revision)

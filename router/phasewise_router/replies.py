@@ -9,7 +9,7 @@ import orjson
 
 from phasewise_router.engine import Delta
 from phasewise_router.parsing import Generation
-from phasewise_router.timing import Record
+from phasewise_router.timing import Record, timings
 
 DONE = b"data: [DONE]\n\n"
 
@@ -19,7 +19,10 @@ def event(body: dict[str, Any]) -> bytes:
 
 
 class Reply:
-    def __init__(self, request: Generation, record: Record, model_name: str) -> None:
+    def __init__(self, request: Generation, record: Record, model_name: str, timed: bool = False) -> None:
+        """With `timed`, the whole reply or its last event has the timings."""
+        self._timed = timed or request.include_timings
+        self._ends_with_usage = request.stream and request.include_usage
         self._chat = request.messages is not None
         self._record = record
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
@@ -31,7 +34,7 @@ class Reply:
         }
         if record.simulated:
             self._head["system_fingerprint"] = f"simulated: {record.simulated}"
-        if request.stream and request.include_usage:
+        if self._ends_with_usage:
             self._head["usage"] = None
 
     def whole(self, answer: Delta) -> dict[str, Any]:
@@ -57,12 +60,16 @@ class Reply:
         return event(self._with_choice(delta, {"delta": {"content": delta.text}}))
 
     def usage_chunk(self) -> dict[str, Any]:
-        return {**self._head, "choices": [], "usage": self._usage()}
+        return {**self._head, "choices": [], "usage": self._usage(), **self._timings()}
 
     def _with_choice(self, delta: Delta, for_chat: dict[str, Any]) -> dict[str, Any]:
         content = for_chat if self._chat else {"text": delta.text}
         choice = {"index": 0, **content, "logprobs": None, "finish_reason": delta.finish_reason}
-        return {**self._head, "choices": [choice]}
+        is_last = delta.finish_reason and not self._ends_with_usage
+        return {**self._head, "choices": [choice], **(self._timings() if is_last else {})}
+
+    def _timings(self) -> dict[str, Any]:
+        return {"timings": timings(self._record, time.monotonic())} if self._timed else {}
 
     def _usage(self) -> dict[str, Any]:
         record = self._record

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import resource
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,10 +13,12 @@ from pydantic import ValidationError
 
 from phasewise_router.api import Api, ClientLimits
 from phasewise_router.fleet import Fleet
+from phasewise_router.journal import open_journal
 from phasewise_router.meters import RouterMeters
 from phasewise_router.pools import PoolEngine, QueueLimits
 from phasewise_wire.access import Access
 from phasewise_wire.exporter import Exporter
+from phasewise_wire.latencies import LATENCIES_PATH
 from phasewise_wire.process import admin_app, keep_pauses_short, listening, stop_signal
 from phasewise_wire.roles import POOLS, Identity, StartupError
 from phasewise_wire.settings import VIEW_PATH, RouterSettings
@@ -62,6 +64,7 @@ async def pool_engine(
     access.credential()  # so that a missing file stops the start
     fleet = Fleet(service, settings, limits.policy, access, limits.silence_seconds)
     engine = PoolEngine(fleet, meters, limits, settings)
+    meters.overdue.set_function(engine.overdue)
     for role in POOLS:
         meters.queued.labels(role).set_function(partial(engine.queued, role))
         meters.workers.labels(role).set_function(partial(fleet.workers, role))
@@ -82,6 +85,7 @@ async def run_router(
     metrics_port: int,
     drain_delay: float,
     drain_timeout: float,
+    request_log: bool = True,
 ) -> None:
     stop = stop_signal()
     allow_open_files()
@@ -93,14 +97,21 @@ async def run_router(
         return file.current
 
     meters = RouterMeters(exporter, settings)
-    async with pool_engine(identity.full_service, settings, meters, limits, access) as engine:
+    async with AsyncExitStack() as exits:
+        journal = exits.enter_context(open_journal(identity, request_log))
+        engine = await exits.enter_async_context(
+            pool_engine(identity.full_service, settings, meters, limits, access)
+        )
+
+        async def latencies(_: web.Request) -> web.Response:
+            return web.json_response(text=meters.latencies().model_dump_json())
 
         async def view(_: web.Request) -> web.Response:
             return web.json_response(text=engine.fleet.view().model_dump_json())
 
-        api = Api(engine, meters, settings, clients)
+        api = Api(engine, meters, settings, clients, journal)
         admin = admin_app(exporter, lambda: True, api.ready)
-        admin.router.add_get(VIEW_PATH, view)
+        admin.add_routes([web.get(VIEW_PATH, view), web.get(LATENCIES_PATH, latencies)])
         async with listening(admin, host, metrics_port), api.server(host, port) as server:
             log.info("serving %s on port %d", settings().model_name, port)
             await stop.wait()

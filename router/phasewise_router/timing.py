@@ -25,6 +25,16 @@ class Record:
     simulated: str = ""
     detour: Detour | None = None
     woken: float = 0.0  # when a request that was held for a sleeping pool got a worker; infinite until then
+    lost_tokens: int = 0  # that began an earlier prompt, and were computed again
+    request_id: str = ""
+    prefill_worker: str = ""  # the address of the last that had it
+    decode_worker: str = ""
+    ttft_missed_in: Stage | None = None
+    itl_missed_in: Stage | None = None
+
+    def end(self, now: float) -> float:
+        """A whole answer ends with its last token, however slowly its client reads."""
+        return self.last_token if self.answer_tokens and self.last_token else now
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,36 @@ def stage_seconds(record: Record, end: float) -> dict[Stage, float]:
         at = end if at is None else min(max(at, cursor), end)
         seconds[stage], cursor = at - cursor, at
     return seconds
+
+
+def timings(record: Record, now: float) -> dict[str, float | None]:
+    """For a reply and for the log. The first six add up to `e2e_seconds`."""
+    end = record.end(now)
+    seconds = {stage: round(each, 6) for stage, each in stage_seconds(record, end).items()}
+    parts = {
+        "queue_seconds": round(seconds[Stage.COLD_START] + seconds[Stage.PREFILL_QUEUE], 6),
+        "preparation_seconds": seconds[Stage.PREPARATION],
+        "prefill_seconds": seconds[Stage.PREFILL],
+        "transfer_seconds": seconds[Stage.TRANSFER],
+        "decode_queue_seconds": seconds[Stage.DECODE_QUEUE],
+        "decode_seconds": seconds[Stage.DECODE],
+    }
+    first, last, gaps = record.first_token, record.last_token, record.output_tokens - 1
+    return {
+        **parts,
+        "e2e_seconds": round(sum(parts.values()), 6),
+        "ttft_seconds": first and round(first - record.arrived, 6),
+        "itl_seconds": round((last - first) / gaps, 6) if first and last and gaps else None,
+        "cached_tokens": record.cached_tokens,
+        "cold_start": bool(record.woken),
+        "cold_start_seconds": seconds[Stage.COLD_START],
+    }
+
+
+def is_late_for_its_prefix(record: Record, target_s: float, now: float) -> bool:
+    """Whether a prefill that outlasted the target would not have, had the lost part been cached."""
+    computed = max(record.prompt_tokens - record.cached_tokens, 1)
+    return stage_seconds(record, now)[Stage.PREFILL] * (1 - record.lost_tokens / computed) <= target_s
 
 
 def judge_ttft(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from phasewise_operator.rollout import record
 from phasewise_operator.rollout.shares import Workers
-from phasewise_operator.rollout.step import PASSED, Plan, Scene, step
+from phasewise_operator.rollout.step import PASSED, Plan, Scene, check_status, step
 from phasewise_wire.roles import POOLS
 from phasewise_wire.settings import RouterView
 from tests.control.objects import counts
@@ -220,6 +220,7 @@ def test_a_revision_takes_no_request_until_it_passes_the_check_and_one_that_fail
         ("old",),
         counts(1, 1),
     )
+    assert check_status(plan.record, cluster.spec).result == "Running"
     cluster.verdict = "question 2 is wrong."
     assert cluster.run("new").runs_only("old")
     assert (cluster.plan.problem.reason, "question 2" in cluster.plan.problem.message) == (
@@ -230,8 +231,10 @@ def test_a_revision_takes_no_request_until_it_passes_the_check_and_one_that_fail
     cluster.verdict = PASSED
     cluster.spec = service(rollout={"check": {"name": "questions"}}, slo={"ttft": {"target": "9s"}}).spec
     assert cluster.run("new").runs_only("old")
+    assert check_status(cluster.plan.record, cluster.spec).result == "Failed"
     cluster.spec = service(rollout={"check": {"name": "others"}}).spec
     assert cluster.run("new").runs_only("new")
+    assert check_status(cluster.plan.record, cluster.spec).result == "Passed"
     assert (cluster.least, cluster.plan.problem) == ((2, 3), None)
 
 

@@ -47,13 +47,16 @@ class Processes:
         self._exits, self._worker_flags, self._ports = exits, worker_flags, set()
         self._publish()
 
-    def start(self, role, *flags, command=PHASEWISE):
+    def start(self, role, *flags, command=PHASEWISE, stderr=None):
         port, metrics_port = ports = free_ports(2, self._ports)
         self._ports.update(ports)
         own = [f"--settings={self.settings}"] if role == "router" else self._worker_flags
         where = [f"--host={HOST}", f"--port={port}", f"--metrics-port={metrics_port}"]
         process = Process(
-            self._exits.enter_context(subprocess.Popen([*command, role, *own, *flags, *where])), *ports
+            self._exits.enter_context(
+                subprocess.Popen([*command, role, *own, *flags, *where], stderr=stderr)
+            ),
+            *ports,
         )
         self._exits.callback(process.popen.kill)
         if role != "router":

@@ -10,27 +10,37 @@ import prometheus_client as prom
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from phasewise_wire.metrics import IDENTITY_LABELS, UPTIME, Metric
+from phasewise_wire.metrics import E2E, IDENTITY_LABELS, ITL, TTFT, UPTIME, Metric
 from phasewise_wire.roles import Identity
 
 _BUCKETS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 4, 5, 7.5)]
+_FINE_STEPS = [
+    step / 10 for step in (*range(10, 20), *range(20, 30, 2), 30, 33, 36, *range(40, 80, 5), 80, 85, 92)
+]
+# In these ranges buckets are at most an eighth wide, so that a percentile can be read off them.
+_FINE_RANGES = {TTFT: (0.015, 20), ITL: (0.004, 0.3), E2E: (0.2, 150)}
 _Collector = TypeVar("_Collector", prom.Counter, prom.Gauge, prom.Histogram)
 
 prom.disable_created_metrics()
 
 
 class LightHistogram:
-    """For what is observed with every token. It has no labels and no lock, so one thread must own it."""
+    """For what is observed often, or has many buckets. It has no labels and no lock: one thread owns it."""
 
     def __init__(self, metric: Metric) -> None:
-        self._metric, self._counts, self._sum = metric, [0] * (len(_BUCKETS) + 1), 0.0
+        least, most = _FINE_RANGES.get(metric, (0, 0))
+        fine = (round(step * 10.0**power, 4) for power in range(-3, 3) for step in _FINE_STEPS)
+        self._edges = sorted({*_BUCKETS, *(edge for edge in fine if least < edge < most)})
+        self._metric, self._counts, self._sum = metric, [0] * (len(self._edges) + 1), 0.0
 
     def observe(self, value: float) -> None:
-        self._counts[bisect_left(_BUCKETS, value)] += 1
+        self._counts[bisect_left(self._edges, value)] += 1
         self._sum += value
 
     def collect(self) -> Iterator[prom.Metric]:
-        buckets = list(zip([*map(floatToGoString, _BUCKETS), "+Inf"], accumulate(self._counts), strict=True))
+        buckets = list(
+            zip([*map(floatToGoString, self._edges), "+Inf"], accumulate(self._counts), strict=True)
+        )
         yield HistogramMetricFamily(self._metric.name, self._metric.help, buckets, self._sum)
 
 

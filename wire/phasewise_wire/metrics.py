@@ -43,6 +43,14 @@ class Outcome(StrEnum):
     INVALID = "invalid"
 
 
+class Prefix(StrEnum):
+    """What became of a prompt's tokens."""
+
+    CACHED = "cached"
+    LOST = "lost"  # an earlier prompt began with them, and they were computed again
+    NEW = "new"
+
+
 @dataclass(frozen=True, eq=False)
 class Metric:
     name: str
@@ -73,10 +81,18 @@ ARRIVED_TOKENS = _metric(
 )
 RESPONSES = _metric("router_responses_total", "counter", "Requests that ended.", outcome=tuple(Outcome))
 ANSWER_TOKENS = _metric("router_output_tokens_total", "counter", "Output tokens of requests that ended.")
+FIRST_TOKENS = _metric("router_first_tokens_total", "counter", "Requests that got a first token.")
 DECODED_TOKENS = _metric(
     "router_decoded_tokens_total",
     "counter",
     "Output tokens after a request's first, as they reach the router.",
+)
+SERVED_TOKENS = _metric(
+    "router_served_prompt_tokens_total",
+    "counter",
+    "Prompt tokens of requests that got a first token. Lost ones began an earlier prompt, but were"
+    " not cached.",
+    prefix=tuple(Prefix),
 )
 TTFT = _metric("router_ttft_seconds", "histogram", "From arrival at the router to the first token.")
 ITL = _metric("router_itl_seconds", "histogram", "A request's mean time between tokens.")
@@ -93,7 +109,26 @@ MISSES = _metric(
     slo=tuple(Slo),
     stage=tuple(Stage),
 )
+SLOW_PROMPTS = _metric(
+    "router_slow_prompts_total",
+    "counter",
+    "Prompts whose prefill alone outlasted the TTFT target. `lost`: its lost prefix would have saved it.",
+    prefix=(Prefix.LOST, Prefix.NEW),
+)
+SLOW_TOKENS = _metric(
+    "router_slow_prompt_tokens_total",
+    "counter",
+    "Tokens computed for them.",
+    prefix=(Prefix.LOST, Prefix.NEW),
+)
+TARGET = _metric("router_slo_target_seconds", "gauge", "The target.", slo=tuple(Slo))
+ALLOWED_MISSES = _metric(
+    "router_slo_allowed_miss_ratio", "gauge", "The share that may miss it: 0.05 for p95.", slo=tuple(Slo)
+)
 QUEUED = _metric("router_queued_requests", "gauge", "Requests waiting in the router for a pool.", pool=POOLS)
+OVERDUE = _metric(
+    "router_overdue_requests", "gauge", "Queued prompts that have missed TTFT, and are not judged yet."
+)
 DEFERRED = _metric(
     "router_deferred_requests_total",
     "counter",
@@ -136,6 +171,12 @@ KV_BLOCKS = _metric(
     state=("used", "cached", "free"),
 )
 PREEMPTIONS = _metric("worker_preemptions_total", "counter", "Requests set back for lack of KV blocks.")
+FULL_SECONDS = _metric(
+    "worker_full_seconds_total",
+    "counter",
+    "Time in which the worker could start no more requests, by the limit that it had reached.",
+    limit=("kv", "batch"),
+)
 KV_BYTES = _metric(
     "worker_kv_transfer_bytes_total", "counter", "KV bytes sent by prefill, or received by decode."
 )
@@ -146,3 +187,23 @@ RECOMMENDED = _metric(
     "scaler_recommended_replicas", "gauge", "The size that the scaler would choose with no hold.", pool=POOLS
 )
 DESIRED = _metric("scaler_desired_replicas", "gauge", "The size that the pool is given.", pool=POOLS)
+READY = _metric("scaler_ready_replicas", "gauge", "The pool's workers that take requests.", pool=POOLS)
+LIMITED = _metric(
+    "scaler_limited",
+    "gauge",
+    "1 while `maxReplicas` or the budget denies the pool the size that it needs.",
+    pool=POOLS,
+)
+CONDITION = _metric(
+    "scaler_condition",
+    "gauge",
+    "1 if a condition is True, 0 if False. Absent if Unknown.",
+    condition=("Ready", "Progressing", "SLOMet", "MetricsAvailable", "ScalingLimited", "Held"),
+)
+DIAGNOSIS = _metric(
+    "scaler_diagnosis", "gauge", "Always 1. Its labels `phase` and `cause` are those of `phasewise explain`."
+)
+LEADING = _metric(
+    "operator_leading", "gauge", "1 on the operator that acts. The label `lease` names its install."
+)
+OF_OPERATOR = RECOMMENDED, DESIRED, READY, LIMITED, CONDITION, DIAGNOSIS, LEADING

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict
 
+from phasewise_wire.metrics import Slo
+
 VIEW_PATH = "/revisions"
 
 
@@ -14,8 +16,17 @@ class RouterSettings(BaseModel):
     ttft_target_s: float
     itl_target_s: float
     ttft_max_prompt_tokens: int | None = None
+    ttft_percentile: float = 95.0
+    itl_percentile: float = 95.0
+    window_s: float = 300.0
     idle_pools: tuple[str, ...] = ()  # those that may have no worker
     revisions: tuple[str, ...] | None = None  # those that may take requests. None: any with both pools
+
+    def target_s(self, slo: Slo) -> float:
+        return self.ttft_target_s if slo is Slo.TTFT else self.itl_target_s
+
+    def allowed_misses(self, slo: Slo) -> float:
+        return round(1 - (self.ttft_percentile if slo is Slo.TTFT else self.itl_percentile) / 100, 12)
 
     def admits(self, revision: str) -> bool:
         return self.revisions is None or revision in self.revisions

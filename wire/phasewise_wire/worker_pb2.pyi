@@ -75,7 +75,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ignore_eos: _Optional[bool] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("id", "prompt", "output", "sampling", "hold_kv", "kv_source", "awaits_first_token", "itl_target_s", "pace_s", "cache_salt")
+    __slots__ = ("id", "prompt", "output", "sampling", "hold_kv", "kv_source", "awaits_first_token", "itl_target_s", "pace_s", "cache_salt", "request_id")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
@@ -86,6 +86,7 @@ class Submit(_message.Message):
     ITL_TARGET_S_FIELD_NUMBER: _ClassVar[int]
     PACE_S_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     output: _containers.RepeatedScalarFieldContainer[int]
@@ -96,7 +97,8 @@ class Submit(_message.Message):
     itl_target_s: float
     pace_s: float
     cache_salt: bytes
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hold_kv: _Optional[bool] = ..., kv_source: _Optional[str] = ..., awaits_first_token: _Optional[bool] = ..., itl_target_s: _Optional[float] = ..., pace_s: _Optional[float] = ..., cache_salt: _Optional[bytes] = ...) -> None: ...
+    request_id: str
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hold_kv: _Optional[bool] = ..., kv_source: _Optional[str] = ..., awaits_first_token: _Optional[bool] = ..., itl_target_s: _Optional[float] = ..., pace_s: _Optional[float] = ..., cache_salt: _Optional[bytes] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class FirstToken(_message.Message):
     __slots__ = ("id", "token")

@@ -101,3 +101,9 @@ imagePullSecrets:
 {{- define "phasewise.argument" -}}
 {{ . | replace "$" "$$" | toJson }}
 {{- end }}
+
+{{/* The alert rules. Another install's operator must not stand in for this one's. */}}
+{{- define "phasewise.alerts" -}}
+{{- $lease := printf "lease=\"%s/%s-operator\"" .Release.Namespace (include "phasewise.name" .) }}
+{{- .Files.Get "files/alerts.yaml" | replace "lease=~\".*\"" $lease }}
+{{- end }}

@@ -1,6 +1,12 @@
 {{- define "phasewise.prometheusConfig" -}}
 global:
   scrape_interval: {{ .Values.prometheus.bundled.scrapeInterval }}
+{{- if ne (toString (.Values.alerts).enabled) "false" }}
+rule_files: [alerts.yaml]
+{{- end }}
+{{- with .Values.prometheus.bundled.alertmanagers }}
+alerting: {alertmanagers: [{static_configs: [{targets: {{ toJson . }}}]}]}
+{{- end }}
 scrape_configs:
   - job_name: phasewise
     kubernetes_sd_configs:
@@ -39,6 +45,8 @@ metadata:
 data:
   prometheus.yml: |
     {{- include "phasewise.prometheusConfig" $ | nindent 4 }}
+  alerts.yaml: |
+    {{- include "phasewise.alerts" $ | nindent 4 }}
 ---
 apiVersion: v1
 kind: Service
@@ -64,7 +72,7 @@ spec:
       labels:
         {{- include "phasewise.labels" (list $ "prometheus") | nindent 8 }}
       annotations:
-        checksum/config: {{ include "phasewise.prometheusConfig" $ | sha256sum }}
+        checksum/config: {{ print (include "phasewise.prometheusConfig" $) (include "phasewise.alerts" $) | sha256sum }}
     spec:
       {{- include "phasewise.pod" (list $ $bundled "prometheus") | nindent 6 }}
       containers:

@@ -1,122 +1,205 @@
-"""Sends requests on schedule, whatever happens to earlier ones, and times them."""
+"""Talks to an OpenAI endpoint, in whichever form of request it takes."""
 
-import asyncio
-import random
+import re
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
 import orjson
+from aiohttp.http import HttpProcessingError
+from yarl import URL
 
+from phasewise_cli.bench.prompts import Prompts, Wording
+from phasewise_cli.bench.result import Result, error_message
 from phasewise_cli.errors import InputError
+from phasewise_cli.questions import Question
 from phasewise_cli.traces import Arrival
 
-_PROMPT_IDS = range(1000, 30_000)  # ordinary tokens in every supported model's vocabulary
 _TIMEOUT = aiohttp.ClientTimeout(connect=30, sock_read=300)
+_HEADERS = {"Content-Type": "application/json", "X-Phasewise-Timings": "true"}
+_FAULTS = (
+    aiohttp.ClientError,
+    HttpProcessingError,
+    TimeoutError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+)
+_PROBE_TOKENS = 16, 144
 
 
-@dataclass
-class Result:
-    arrival: Arrival
-    lag: float = 0.0  # how late the generator sent it
-    ttft: float | None = None
-    e2e: float | None = None
-    output_tokens: int = 0
-    error: str | None = None
-    simulated: str | None = None
-
-    @property
-    def itl(self) -> float | None:
-        if self.ttft is None or self.e2e is None or self.output_tokens < 2:
-            return None
-        return (self.e2e - self.ttft) / (self.output_tokens - 1)
+@dataclass(frozen=True)
+class Dialect:
+    api: str = "ids"  # ids and text go to /completions, chat to /chat/completions
+    ignores_eos: bool = True
+    limit_field: str = "max_tokens"
+    asks_usage: bool = True
+    wording: Wording = Wording()  # noqa: RUF009
 
 
-async def run_load(
-    url: str,
-    model: str | None,
-    arrivals: list[Arrival],
-    on_result: Callable[[], object] = lambda: None,
-    api_key: str | None = None,
-) -> tuple[str, list[Result]]:
-    """Returns the model's name, and a result for each arrival."""
-    url = url.rstrip("/").removesuffix("/v1") + "/v1"
-    headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+class Endpoint:
+    def __init__(self, http: aiohttp.ClientSession, url: URL, prompts: Prompts) -> None:
+        self.model, self.dialect = "", Dialect()
+        self.shown_url = str(url.with_user(None).with_query(None))
+        self._http, self._url, self._prompts = http, url, prompts
+
+    async def send(self, result: Result, due: float) -> None:
+        data, sent = orjson.dumps(self._body(result.arrival)), time.monotonic()
+        result.lag = max(0.0, sent - due)
+        try:
+            async with self._post(self.dialect.api == "chat", data) as reply:
+                result.simulated = reply.headers.get("X-Phasewise-Simulated")
+                if reply.status != 200:
+                    result.error = await _refusal(reply)
+                    return
+                async for line in reply.content:
+                    if line.startswith(b"data:") and (payload := line[5:].strip()) not in (b"", b"[DONE]"):
+                        result.note(orjson.loads(payload), time.monotonic() - sent)
+        except _FAULTS as error:
+            result.error = self._fault(error)
+        result.close()
+
+    async def ask(self, question: Question) -> tuple[str | None, str]:
+        """The answer, or None and why there is none."""
+        body = question.body(self.model)
+        body[self.dialect.limit_field] = body.pop("max_tokens")
+        try:
+            async with self._post(bool(question.ask), orjson.dumps(body)) as reply:
+                if reply.status != 200:
+                    return None, await _refusal(reply)
+                choice = orjson.loads(await reply.read())["choices"][0]
+                return str((choice["message"]["content"] if question.ask else choice["text"]) or ""), ""
+        except _FAULTS as error:
+            return None, self._fault(error)
+
+    async def meet(self, model: str | None, api: str) -> None:
+        """Find the model, and the first form of request that works."""
+        is_phasewise = await self._find_model(model)
+        if is_phasewise and api in ("auto", "ids"):
+            return
+        errors = {}
+        for self.dialect in _dialects(api):
+            if not (error := await self._try()):
+                return
+            errors[error] = self.dialect.api
+        tried = "".join(f"\n  as {api}: {error}" for error, api in errors.items())
+        raise InputError(f"{self.shown_url} answers no streaming request for {self.model}:{tried}")
+
+    async def _try(self) -> str | None:
+        """Two short requests also show how its tokenizer counts our words."""
+        counts = []
+        for tokens in _PROBE_TOKENS:
+            await self.send(result := Result(Arrival(0, tokens, 2)), 0)
+            if result.error:
+                return result.error
+            counts.append(result.input_tokens)
+        each = (counts[1] - counts[0]) / (_PROBE_TOKENS[1] - _PROBE_TOKENS[0])
+        if self.dialect.api == "ids":
+            return None if each == 1 else "it does not read the prompt as token ids"
+        if each > 0:
+            self.dialect = replace(self.dialect, wording=Wording(each, counts[0] - each * _PROBE_TOKENS[0]))
+        return None
+
+    async def _find_model(self, asked: str | None) -> bool:
+        """Returns whether Phasewise serves it."""
+        try:
+            async with self._http.get(self._route("models"), raise_for_status=True) as reply:
+                served = {
+                    str(each["id"]): each.get("owned_by") for each in orjson.loads(await reply.read())["data"]
+                }
+        except _FAULTS as error:
+            status = error.status if isinstance(error, aiohttp.ClientResponseError) else None
+            if status == 401:
+                raise InputError(f"{self.shown_url} needs a valid API key: set PHASEWISE_API_KEY") from None
+            if status and asked:
+                self.model = asked
+                return False
+            hint = ". If it lists no models, give --model" if status else ""
+            raise InputError(
+                f"no OpenAI endpoint answers at {self.shown_url}: {self._fault(error)}{hint}"
+            ) from None
+        if asked not in served and (asked or len(served) != 1):
+            raise InputError(
+                f"--model must be one of those that {self.shown_url} serves: {', '.join(served)}"
+            )
+        self.model = asked or next(iter(served))
+        return bool(served[self.model] == "phasewise")
+
+    def _body(self, arrival: Arrival) -> dict[str, Any]:
+        dialect, tokens = self.dialect, arrival.input_tokens
+        body: dict[str, Any] = {
+            "model": self.model,
+            dialect.limit_field: arrival.output_tokens,
+            "stream": True,
+        }
+        prompt = (
+            self._prompts.ids(tokens) if dialect.api == "ids" else self._prompts.text(tokens, dialect.wording)
+        )
+        body |= (
+            {"messages": [{"role": "user", "content": prompt}]}
+            if dialect.api == "chat"
+            else {"prompt": prompt}
+        )
+        body |= {"ignore_eos": True, "temperature": 0} if dialect.ignores_eos else {}
+        return body | ({"stream_options": {"include_usage": True}} if dialect.asks_usage else {})
+
+    def _post(self, chat: bool, data: bytes) -> Any:
+        return self._http.post(self._route("chat/completions" if chat else "completions"), data=data)
+
+    def _route(self, path: str) -> URL:
+        return (self._url / path).with_query(self._url.query)
+
+    def _fault(self, error: Exception) -> str:
+        """With no URL in it, since that may hold a key."""
+        if isinstance(error, aiohttp.ClientResponseError):
+            return f"HTTP {error.status}: {error.message}"
+        return f"{type(error).__name__}: {re.sub(r'https?://[^ ]+', self.shown_url, str(error))[:200]}"
+
+
+@asynccontextmanager
+async def connect(
+    url: str, model: str | None, api_key: str | None = None, api: str = "auto", prompts: Prompts | None = None
+) -> AsyncIterator[Endpoint]:
+    base, key = _base_url(url), (api_key or "").strip()
+    if key and (base.user or not re.fullmatch(r"[ -~]+", key)):
+        raise InputError("the API key must be ASCII on one line, and cannot go with a password in the URL")
+    headers = _HEADERS | ({"Authorization": f"Bearer {key}"} if key else {})
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0), timeout=_TIMEOUT, headers=headers
     ) as http:
-        name = await _model_name(http, url, model)
-        results = [Result(arrival) for arrival in arrivals]
-
-        async def send(result: Result, due: float) -> None:
-            await _send(http, url, name, result, due)
-            on_result()
-
-        began = time.monotonic()
-        async with asyncio.TaskGroup() as tasks:
-            for result in results:
-                await asyncio.sleep(began + result.arrival.at - time.monotonic())
-                tasks.create_task(send(result, began + result.arrival.at))
-    return name, results
+        endpoint = Endpoint(http, base, prompts or Prompts())
+        await endpoint.meet(model, api)
+        yield endpoint
 
 
-async def _model_name(http: aiohttp.ClientSession, url: str, asked: str | None) -> str:
+def _base_url(given: str) -> URL:
     try:
-        async with http.get(f"{url}/models", raise_for_status=True) as reply:
-            served: list[str] = [model["id"] for model in orjson.loads(await reply.read())["data"]]
-    except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
-        if isinstance(error, aiohttp.ClientResponseError) and error.status == 401:
-            raise InputError(f"{url} needs a valid API key: set PHASEWISE_API_KEY") from None
-        raise InputError(f"no OpenAI endpoint answers at {url}: {error}") from None
-    if asked not in served and (asked or len(served) != 1):
-        raise InputError(f"--model must be one of those that {url} serves: {', '.join(served)}")
-    return asked or served[0]
+        url = URL(given.strip())
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise InputError("--url must begin with http:// or https://, and name a host")
+    path = re.sub(r"(/chat)?/completions$", "", url.path.rstrip("/"))
+    has_version = re.search(r"/v1$|/v\d\w*/openai$", path)
+    return url.with_path(path if has_version else f"{path}/v1").with_query(url.query)
 
 
-async def _send(http: aiohttp.ClientSession, url: str, model: str, result: Result, due: float) -> None:
-    body = {
-        "model": model,
-        # Never seeded: a prompt that an earlier run sent would come from the prefix cache.
-        "prompt": random.choices(_PROMPT_IDS, k=result.arrival.input_tokens),
-        "max_tokens": result.arrival.output_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    data, sent = orjson.dumps(body), time.monotonic()
-    result.lag = max(0.0, sent - due)
-    try:
-        async with http.post(
-            f"{url}/completions", data=data, headers={"Content-Type": "application/json"}
-        ) as reply:
-            result.simulated = reply.headers.get("X-Phasewise-Simulated")
-            if reply.status != 200:
-                result.error = f"HTTP {reply.status}: {_message(await reply.read())}"
-                return
-            async for line in reply.content:
-                if line.startswith(b"data: {"):
-                    _note(result, orjson.loads(line[6:]), time.monotonic() - sent)
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        result.error = f"{type(error).__name__}: {error}"
-    if not result.error and not (result.output_tokens and result.e2e):
-        result.error = "the stream ended early, or without usage"
+def _dialects(api: str) -> Iterator[Dialect]:
+    """Those that fix the lengths come first."""
+    apis = ["ids", "text", "chat"] if api == "auto" else [api]
+    yield from (Dialect(each) for each in apis)
+    yield from (Dialect(each, False) for each in apis)
+    if "chat" in apis:
+        yield Dialect("chat", False, "max_completion_tokens")
+    yield from (Dialect(each, False, asks_usage=False) for each in apis)
 
 
-def _note(result: Result, event: dict[str, Any], elapsed: float) -> None:
-    """Tokens are counted from usage, since one event may carry several."""
-    if "error" in event:
-        result.error = _message(orjson.dumps(event))
-    if event.get("choices"):
-        result.ttft, result.e2e = result.ttft or elapsed, elapsed
-    if usage := event.get("usage"):
-        result.output_tokens = usage["completion_tokens"]
-
-
-def _message(body: bytes) -> str:
-    try:
-        return str(orjson.loads(body)["error"]["message"])[:200]
-    except (ValueError, LookupError, TypeError):
-        return body[:200].decode(errors="replace")
+async def _refusal(reply: aiohttp.ClientResponse) -> str:
+    body: Any = (await reply.read()).decode(errors="replace")
+    with suppress(ValueError):
+        body = orjson.loads(body)
+    return f"HTTP {reply.status}: {error_message(body)}"

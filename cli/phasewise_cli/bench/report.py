@@ -1,74 +1,124 @@
-"""Sums up a run."""
+"""A summary in words and tables, which the terminal and the HTML page share."""
 
-import math
-from collections import Counter
-from typing import Any
+from phasewise_cli.bench.summary import LATENCIES, PERCENTILES, Summary
+from phasewise_cli.columns import percent, printable, table, wrapped
+from phasewise_cli.sheets.explain import stage_bars
+from phasewise_operator.wording import duration, figure
 
-from phasewise_cli.bench.client import Result
-
-_PERCENTILES = (50, 95, 99)
-_TOLERATED_LAG_S = 0.1
-
-
-def summarize(
-    model: str, results: list[Result], warmup_s: float, ttft_s: float | None, itl_s: float | None
-) -> dict[str, Any]:
-    """Requests that were sent during the warm-up are left out. One that failed misses both targets."""
-    measured = [result for result in results if result.arrival.at >= warmup_s]
-    good = [result for result in measured if not result.error]
-    failed = len(measured) - len(good)
-    return {
-        "model": model,
-        "simulated": next((result.simulated for result in results if result.simulated), None),
-        "warmupRequests": len(results) - len(measured),
-        "requests": len(measured),
-        "failed": failed,
-        "errors": dict(Counter(result.error for result in measured if result.error).most_common(5)),
-        "promptTokens": sum(result.arrival.input_tokens for result in good),
-        "outputTokens": sum(result.output_tokens for result in good),
-        "ttft": _latency([result.ttft for result in good], failed, ttft_s),
-        "itl": _latency([result.itl for result in good], failed, itl_s),
-        "e2e": _latency([result.e2e for result in good], failed, None),
-        "generatorLagSeconds": _percentile(sorted(result.lag for result in measured), 99),
-    }
+_BAR = 24
+_VERDICTS = {True: "met", False: "MISSED", None: ""}
 
 
-def render(summary: dict[str, Any]) -> str:
-    lines = [
-        f"Model {summary['model']}"
-        + (f" (simulated: {summary['simulated']})" if summary["simulated"] else "")
-    ]
-    warmup = f", after {summary['warmupRequests']} to warm up" if summary["warmupRequests"] else ""
-    lines.append(f"{summary['requests']} requests{warmup}; {summary['failed']} failed")
+def render(summary: Summary) -> str:
+    lines = [title(summary), *wrapped(load_in_words(summary["settings"])), counts(summary)]
     lines += [f"  {count} x {error}" for error, count in summary["errors"].items()]
-    lines.append(" " * 4 + "".join(f"p{rank}".rjust(12) for rank in _PERCENTILES))
-    for name in ("ttft", "itl", "e2e"):
-        figures = summary[name]
-        row = f"{name.upper():4}" + "".join(
-            _ms(figures[f"p{rank}Seconds"]).rjust(12) for rank in _PERCENTILES
+    if "sweep" in summary:
+        most = max(level["throughput"]["outputTokensPerSecond"] for level in summary["sweep"]) or 1
+        bars = [
+            "#" * round(_BAR * each["throughput"]["outputTokensPerSecond"] / most)
+            for each in summary["sweep"]
+        ]
+        rows = [[*row, bar] for row, bar in zip(sweep_rows(summary), ["", *bars], strict=True)]
+        lines += ["", *table(rows, numbers=range(6))]
+    else:
+        lines += ["", *table(latency_rows(summary), numbers=range(1, 7))]
+        lines += ["", *table(throughput_rows(summary), numbers=(1, 2))]
+        if summary["stageSeconds"]:
+            lines += ["", "A request's mean time in each stage", *stage_bars(summary["stageSeconds"])]
+    if found := findings(summary):
+        lines += ["", *(line for each in found for line in wrapped(each))]
+    for warning in summary["warnings"]:
+        lines += wrapped(warning, "Warning: ")
+    return printable(lines)
+
+
+def title(summary: Summary) -> str:
+    return f"Model {summary['model']}" + (
+        f" (simulated: {summary['simulated']})" if summary["simulated"] else ""
+    )
+
+
+def load_in_words(settings: Summary) -> str:
+    lengths = f"{settings['inputTokens']} tokens in and {settings['outputTokens']} out"
+    if settings["trace"]:
+        load = f"The trace {settings['trace']}" + (
+            f", {settings['copies']} times over" if settings["copies"] > 1 else ""
         )
-        if figures["attainment"] is not None:
-            row += f"   {figures['attainment']:.1%} within {_ms(figures['targetSeconds'])}"
-        lines.append(row)
-    if (summary["generatorLagSeconds"] or 0) > _TOLERATED_LAG_S:
-        lines.append(
-            f"Warning: the generator sent requests up to {_ms(summary['generatorLagSeconds'])} late."
+    elif settings["rate"]:
+        load = f"{settings['rate']:g} requests a second, with {lengths}"
+    else:
+        load = f"{'Up to ' * settings['sweep']}{settings['concurrency']} at once, with {lengths}"
+    shared = (
+        f", of which {settings['sharedPrefix']} prompt tokens are shared" if settings["sharedPrefix"] else ""
+    )
+    return f"{load}{shared}, for {duration(settings['durationSeconds'])}{' each' * settings['sweep']}."
+
+
+def counts(summary: Summary) -> str:
+    warmup = f", after {summary['warmupRequests']} to warm up" if summary.get("warmupRequests") else ""
+    return f"{summary['requests']} requests{warmup}; {summary['failed']} failed"
+
+
+def latency_rows(summary: Summary) -> list[list[str]]:
+    rows = [["", *(f"p{rank}" for rank in PERCENTILES), "Mean", "Target", "Within it", ""]]
+    for name in LATENCIES:
+        each = summary[name]
+        keys = *(f"p{rank}Seconds" for rank in PERCENTILES), "meanSeconds", "targetSeconds"
+        share = "-" if each["attainment"] is None else percent(each["attainment"])
+        rows.append([name.upper(), *(_time(each[key]) for key in keys), share, _VERDICTS[each["met"]]])
+    return rows
+
+
+def throughput_rows(summary: Summary) -> list[list[str]]:
+    rates = {name: _rate(rate) for name, rate in summary["throughput"].items()}
+    cached = (
+        f"{summary['cachedTokens'] / summary['promptTokens']:.0%} cached" if summary["cachedTokens"] else ""
+    )
+    return [
+        ["", "System", "One user", ""],
+        ["Prompt tokens/s", rates["promptTokensPerSecond"], rates["userPromptTokensPerSecond"], cached],
+        ["Output tokens/s", rates["outputTokensPerSecond"], rates["userOutputTokensPerSecond"], ""],
+        ["Requests/s", rates["requestsPerSecond"], "", ""],
+    ]
+
+
+def sweep_rows(summary: Summary) -> list[list[str]]:
+    rows = [["At once", "Output tokens/s", "One user's", "ITL p95", "TTFT p95", "Failed", "SLO"]]
+    for level in summary["sweep"]:
+        rates = [
+            _rate(level["throughput"][key]) for key in ("outputTokensPerSecond", "userOutputTokensPerSecond")
+        ]
+        times = [_time(level[name]["p95Seconds"]) for name in ("itl", "ttft")]
+        rows.append(
+            [str(level["concurrency"]), *rates, *times, str(level["failed"]), _VERDICTS[level["sloMet"]]]
         )
-    return "\n".join(lines)
+    return rows
 
 
-def _latency(values: list[float | None], failed: int, target: float | None) -> dict[str, float | None]:
-    ordered = sorted(value for value in values if value is not None)
-    attainment = None
-    if target is not None and (ordered or failed):
-        attainment = sum(value <= target for value in ordered) / (len(ordered) + failed)
-    percentiles = {f"p{rank}Seconds": _percentile(ordered, rank) for rank in _PERCENTILES}
-    return {**percentiles, "targetSeconds": target, "attainment": attainment}
+def findings(summary: Summary) -> list[str]:
+    told, rank = [], f"p{summary['settings']['percentile']:g}"
+    if summary.get("attainment") is not None:
+        verdict = "met" if summary["sloMet"] else "missed"
+        told.append(
+            f"{percent(summary['attainment'])} of requests were inside every target. At {rank}, the"
+            f" SLO is {verdict}."
+        )
+    if "sweep" in summary and summary["sloMet"] is not None:
+        best = summary["bestConcurrency"]
+        told.append(
+            f"The most output within the SLO at {rank} is with {best} at once."
+            if best
+            else f"No level meets the SLO at {rank}."
+        )
+    if check := summary["check"]:
+        told.append(f"Known answers: {check['asked'] - len(check['failures'])} of {check['asked']} right.")
+        told += [f"WRONG: {each}" for each in check["failures"]]
+    return told
 
 
-def _percentile(ordered: list[float], rank: int) -> float | None:
-    return ordered[math.ceil(len(ordered) * rank / 100) - 1] if ordered else None
+def _time(seconds: float | None) -> str:
+    return "-" if seconds is None else duration(seconds)
 
 
-def _ms(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1000:,.1f} ms"
+def _rate(rate: float | None) -> str:
+    return "-" if rate is None else figure(rate)

@@ -1,9 +1,41 @@
 """When requests are sent, and how long they are."""
 
 import random
+from dataclasses import dataclass
 from itertools import accumulate, count, takewhile
 
 from phasewise_cli.traces import Arrival
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """An open loop: each request is sent at its time, whatever happens to earlier ones."""
+
+    arrivals: list[Arrival]
+    duration_s: float
+
+    def sends_after(self, at: float) -> bool:
+        return bool(self.arrivals) and self.arrivals[-1].at >= at
+
+
+@dataclass(frozen=True)
+class Users:
+    """A closed loop: each user sends a request as soon as the last has ended."""
+
+    count: int
+    duration_s: float
+    input_tokens: int
+    output_tokens: int
+
+    def sends_after(self, at: float) -> bool:
+        return self.duration_s > at
+
+
+Load = Schedule | Users
+
+
+def doubling(most: int) -> list[int]:
+    return [*(1 << power for power in range((most - 1).bit_length())), most]
 
 
 def replay(trace: list[Arrival], copies: int, duration_s: float | None, seed: int) -> list[Arrival]:

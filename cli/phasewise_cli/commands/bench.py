@@ -2,87 +2,123 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
-from phasewise_cli.commands.options import COUNT, DURATION, FILE
+from phasewise_cli.commands.options import (
+    CHART_FILE,
+    COUNT,
+    DURATION,
+    FILE,
+    OUTPUT_FILE,
+    PERCENTILE,
+    Number,
+    refuse_given,
+)
 
-_DEFAULT_DURATION_S = 60.0
+_SWEEP_TO = 64
+_INTERRUPTED = 130
 
 
 @click.command(
     short_help="Send load to an endpoint, and report its latencies.",
-    epilog="Example: phasewise bench --rate 5 --duration 1m --ttft 800ms --itl 50ms",
+    epilog="""\b
+Examples:
+  phasewise bench --rate 5 --duration 1m --ttft 800ms --itl 50ms --gate
+  phasewise bench --sweep --concurrency 128 --itl 50ms --report sweep.html""",
 )
 @click.option("--url", default="http://127.0.0.1:8000/v1", help="The endpoint.")
 @click.option("--model", help="The model's name.  [default: the only one served]")
 @click.option("--api-key", envvar="PHASEWISE_API_KEY", show_envvar=True, help="If the endpoint needs one.")
 @click.option(
-    "--trace",
-    type=FILE,
-    help="Replay this CSV or JSONL file of times, prompt tokens and output tokens.",
+    "--api",
+    type=click.Choice(["auto", "ids", "text", "chat"]),
+    default="auto",
+    help="Send prompts as token ids, as text or as a chat. auto takes the first that works.",
+)
+@click.option(
+    "--trace", type=FILE, help="Replay this CSV or JSONL file of times, prompt tokens and output tokens."
 )
 @click.option("--copies", type=click.IntRange(1, 1000), default=1, help="Multiply the trace's rate by this.")
 @click.option(
-    "--rate",
-    type=click.FloatRange(0, 10_000, min_open=True),
-    help="Or send this many requests a second, at random.",
+    "--rate", type=Number(0, 10_000, min_open=True), help="Or send this many requests a second, at random."
 )
-@click.option("--input-tokens", type=COUNT, default=512, help="With --rate: the length of each prompt.")
-@click.option("--output-tokens", type=COUNT, default=128, help="With --rate: the length of each answer.")
-@click.option("--duration", type=DURATION, help="How long to send for.  [default: the whole trace, or 1m]")
+@click.option("--concurrency", type=click.IntRange(1, 100_000), help="Or keep this many requests running.")
+@click.option(
+    "--sweep", is_flag=True, help=f"Double the concurrency from 1 to --concurrency, or to {_SWEEP_TO}."
+)
+@click.option("--input-tokens", type=COUNT, default=512, help="The length of each prompt.")
+@click.option("--output-tokens", type=COUNT, default=128, help="The length of each answer.")
+@click.option("--shared-prefix", type=click.IntRange(0), default=0, help="So many tokens begin every prompt.")
+@click.option("--prefixes", type=COUNT, default=1, help="How many different shared prefixes there are.")
+@click.option(
+    "--duration", type=DURATION, help="How long to send for.  [default: the whole trace, 1m, or 15s a level]"
+)
 @click.option("--warmup", type=DURATION, default="0s", help="Leave this much of the start out of the report.")
-@click.option("--ttft", type=DURATION, help="Report the share of requests within this time to first token.")
-@click.option("--itl", type=DURATION, help="Report the share within this inter-token latency.")
+@click.option("--ttft", type=DURATION, help="The target for the time to first token.")
+@click.option("--itl", type=DURATION, help="The target for inter-token latency.")
+@click.option("--e2e", type=DURATION, help="The target for a whole request.")
+@click.option("--percentile", type=PERCENTILE, default=95.0, help="The share that must meet each target.")
+@click.option("--gate", is_flag=True, help="Exit with status 1 if a target is missed.")
+@click.option(
+    "--check",
+    type=click.Path(exists=True, path_type=Path),
+    help="Known-answer questions, as for rollout.check, to ask under the load.",
+)
 @click.option("--seed", type=int, default=0, help="For the random arrival times.")
+@click.option("--report", "page", type=OUTPUT_FILE, help="Write the report to this HTML file.")
+@click.option("--chart", type=CHART_FILE, help="Draw its chart to this SVG, PNG or PDF file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def bench(
-    url: str,
-    model: str | None,
-    api_key: str | None,
-    trace: Path | None,
-    copies: int,
-    rate: float | None,
-    input_tokens: int,
-    output_tokens: int,
-    duration: float | None,
-    warmup: float,
-    ttft: float | None,
-    itl: float | None,
-    seed: int,
-    as_json: bool,
+    gate: bool, check: Path | None, page: Path | None, chart: Path | None, as_json: bool, **flags: Any
 ) -> None:
-    """Send open-loop load to an OpenAI endpoint, and report its latencies.
+    """Send load to any OpenAI endpoint, and report its latencies and throughput.
 
-    Every request has its own random prompt. The exit status is 1 if no request succeeds.
+    The exit status is 1 if no request succeeds, if an answer of --check is wrong, or if --gate fails.
     """
     import uvloop
-    from tqdm import tqdm
 
-    from phasewise_cli.bench import client, report, workload
-    from phasewise_cli.traces import read_trace
+    from phasewise_cli.bench import report, session, summary
+    from phasewise_cli.questions import read_questions
+    from phasewise_router.serve import allow_open_files
 
-    if trace and not rate:
-        _refuse_given("--trace", "input_tokens", "output_tokens")
-        arrivals = workload.replay(read_trace(trace), copies, duration, seed)
-    elif rate and not trace:
-        _refuse_given("--rate", "copies")
-        duration = _DEFAULT_DURATION_S if duration is None else duration
-        arrivals = workload.poisson(rate, duration, input_tokens, output_tokens, seed)
-    else:
-        raise click.UsageError("give either --trace or --rate")
-    if not arrivals or arrivals[-1].at < warmup:
+    address = session.Address(*map(flags.pop, ("url", "model", "api_key", "api")))
+    goals = summary.Goals(*map(flags.pop, ("ttft", "itl", "e2e", "percentile")))
+    if gate and goals.ttft is goals.itl is goals.e2e is None:
+        raise click.UsageError("--gate needs a target: give --ttft, --itl or --e2e")
+    settings = session.Settings(**_checked(flags))
+    loads, questions = settings.loads(), read_questions(check) if check else {}
+    if not loads[0].sends_after(settings.warmup):
         raise click.UsageError("no request would be measured: raise --duration, or lower --warmup")
 
-    with tqdm(total=len(arrivals), unit=" requests", disable=None, leave=False) as progress:
-        name, results = uvloop.run(client.run_load(url, model, arrivals, progress.update, api_key))
-    summary = report.summarize(name, results, warmup, ttft, itl)
-    click.echo(json.dumps(summary, indent=2) if as_json else report.render(summary))
-    if summary["failed"] == summary["requests"]:
-        raise SystemExit(1)
+    allow_open_files()
+    found, runs = uvloop.run(session.measure(address, settings, loads, goals, questions))
+    found["passed"] = summary.passes(found, gate) and not found["interrupted"]
+    click.echo(json.dumps(found, indent=2) if as_json else report.render(found))
+    if page or chart:
+        from phasewise_cli.bench.charts import draw
+        from phasewise_cli.bench.page import write_page
+        from phasewise_cli.figures import save
+
+        if page:
+            write_page(found, draw(found, runs), page)
+        if chart:
+            save(draw(found, runs), chart)
+    if not found["passed"]:
+        raise SystemExit(_INTERRUPTED if found["interrupted"] else 1)
 
 
-def _refuse_given(mode: str, *names: str) -> None:
-    for name in names:
-        if click.get_current_context().get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
-            raise click.UsageError(f"--{name.replace('_', '-')} has no effect with {mode}")
+def _checked(flags: dict[str, Any]) -> dict[str, Any]:
+    if flags["sweep"]:
+        refuse_given("--sweep", "trace", "rate")
+        flags["concurrency"] = flags["concurrency"] or _SWEEP_TO
+    modes = [name for name in ("trace", "rate", "concurrency") if flags[name]]
+    if len(modes) != 1:
+        raise click.UsageError("give either --trace or --rate, or --concurrency or --sweep")
+    refuse_given(f"--{modes[0]}", *(("input_tokens", "output_tokens") if flags["trace"] else ("copies",)))
+    if not flags["shared_prefix"]:
+        refuse_given("no --shared-prefix", "prefixes")
+    elif not flags["trace"] and flags["shared_prefix"] > flags["input_tokens"]:
+        raise click.UsageError("--shared-prefix is a part of --input-tokens, and must not exceed it")
+    return flags

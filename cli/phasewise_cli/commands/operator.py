@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from phasewise_cli.commands.options import PORT
-from phasewise_cli.commands.running import PATH, host_option, pod_option, run
+from phasewise_cli.commands.running import PATH, host_option, log_option, pod_option, run
 from phasewise_wire.roles import METRICS_PORT
 
 
@@ -28,7 +28,10 @@ def _header(_: click.Context, __: click.Parameter, value: str | None) -> str | N
     return value
 
 
-@click.command()
+@click.command(
+    epilog="Example: phasewise operator --prometheus-url http://prometheus:9090 --image pw --cpu-image pw-cpu"
+    " --cuda-image pw-cuda"
+)
 @click.option("--prometheus-url", required=True, help="The Prometheus that scrapes the pods.")
 @click.option("--prometheus-matcher", multiple=True, metavar="LABEL=VALUE", help="Added to every query.")
 @click.option("--prometheus-token-file", type=PATH, help="A bearer token. It is read again for each query.")
@@ -53,6 +56,7 @@ def _header(_: click.Context, __: click.Parameter, value: str | None) -> str | N
 @click.option("--watch-namespace", multiple=True, help="Serve only these namespaces.  [default: all]")
 @click.option("--lease", help="Act only while holding this Lease, so that several operators may run.")
 @pod_option
+@log_option
 @host_option
 @click.option("--probe-port", type=PORT, default=METRICS_PORT, help="For /healthz, /readyz and /metrics.")
 def operator(

@@ -1,6 +1,9 @@
 """Kinds of flag that several commands share."""
 
+import math
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +23,36 @@ def options(*each: Callable[[Command], Command]) -> Callable[[Command], Command]
         return command
 
     return decorate
+
+
+def refuse_given(mode: str, *names: str) -> None:
+    for name in names:
+        if click.get_current_context().get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"--{name.replace('_', '-')} has no effect with {mode}")
+
+
+class Number(click.FloatRange):
+    """click's own range lets `nan` through."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        number: float = super().convert(value, param, ctx)
+        return number if math.isfinite(number) else self.fail(f"{value} is not a number.", param, ctx)
+
+
+class _OutputFile(click.Path):
+    """It is checked now, and not after a long run."""
+
+    def __init__(self, *suffixes: str) -> None:
+        super().__init__(dir_okay=False, writable=True, path_type=Path)
+        self._suffixes = suffixes
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        path = Path(value)
+        if self._suffixes and path.suffix.lower() not in self._suffixes:
+            self.fail(f"must end in one of {', '.join(self._suffixes)}", param, ctx)
+        if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            self.fail(f"cannot write to the folder {path.parent}", param, ctx)
+        return super().convert(value, param, ctx)
 
 
 class _Duration(click.ParamType[float]):
@@ -52,7 +85,21 @@ class _Bandwidth(click.ParamType[float]):
             self.fail(str(error), param, ctx)
 
 
-DURATION, BANDWIDTH = _Duration(), _Bandwidth()
+class _Size(click.ParamType[float]):
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        from phasewise_operator.schema import bytes_per_second
+
+        with suppress(ValueError):
+            if 1 <= (count := bytes_per_second(f"{str(value).removesuffix('B')}B/s")) < 1e18:
+                return count
+        self.fail(f"{value!r} is not a size such as 80GB or 128KiB", param, ctx)
+
+
+DURATION, BANDWIDTH, SIZE = _Duration(), _Bandwidth(), _Size()
+PERCENTILE = Number(0, 100, min_open=True, max_open=True)
+OUTPUT_FILE, CHART_FILE = _OutputFile(), _OutputFile(".svg", ".png", ".pdf")
 
 resource_file = click.option(
     "-f", "--file", type=FILE, required=True, help="An InferenceService, as you would give it to kubectl."

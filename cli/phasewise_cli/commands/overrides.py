@@ -1,36 +1,16 @@
 """`phasewise hold`, `phasewise restart` and `phasewise relearn`."""
 
-import re
 import time
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import click
 
-from phasewise_cli.commands.options import DURATION, options
+from phasewise_cli.commands.options import DURATION
+from phasewise_cli.commands.target import target_options
 
 _SIZE = click.IntRange(0, 10_000)
 _LONGEST_HOLD_S = 30 * 24 * 3600
-
-
-def _check_name(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
-    if value is not None and not re.fullmatch(r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?", value):
-        raise click.BadParameter("must be small letters, digits, hyphens and dots")
-    return value
-
-
-_target = options(
-    click.argument("name", required=False, callback=_check_name),
-    click.option("-n", "--namespace", callback=_check_name, help="The namespace.  [default: the context's]"),
-    click.option("--context", help="The kubeconfig context.  [default: the current one]"),
-    click.option("--kubeconfig", help="The kubeconfig file.  [default: as for kubectl]"),
-    click.option(
-        "--state-dir",
-        type=click.Path(exists=True, file_okay=False, path_type=Path),
-        help="Act on the `phasewise up` that uses this folder, and not on a cluster.",
-    ),
-)
 
 
 @click.command(
@@ -40,15 +20,15 @@ _target = options(
 @click.option("--decode", type=_SIZE, help="Hold the decode pool at this size.")
 @click.option("--for", "duration", type=DURATION, default="1h", help="How long to hold.")
 @click.option("--release", is_flag=True, help="End every hold now.")
-@_target
+@target_options
 def hold(prefill: int | None, decode: int | None, duration: float, release: bool, **target: Any) -> None:
     """Pin the size of a pool of the service NAME, until an expiry.
 
     With neither --prefill nor --decode, both pools keep their present size. The hold is an annotation,
     so GitOps tools do not undo it. The condition Held shows it.
     """
-    from phasewise_cli.annotations import Snapshot, annotate
     from phasewise_cli.errors import InputError
+    from phasewise_cli.services import Snapshot, Target
     from phasewise_operator.overrides import HOLD, Hold, timestamp
     from phasewise_wire.roles import POOLS, Role
 
@@ -56,7 +36,7 @@ def hold(prefill: int | None, decode: int | None, duration: float, release: bool
     if release:
         if sizes:
             raise click.UsageError("--release takes no size")
-        name = annotate(lambda _: dict.fromkeys(HOLD.values()), **target)
+        name = Target(**target).annotate(lambda _: dict.fromkeys(HOLD.values()))
         click.echo(f"{name} is no longer held.")
         return
     if not 1 <= duration <= _LONGEST_HOLD_S:
@@ -80,7 +60,7 @@ def hold(prefill: int | None, decode: int | None, duration: float, release: bool
             raise InputError(f"pools of that size would exceed {field}")
         return {HOLD[role]: Hold(size, until).annotation() for role, size in sizes.items()}
 
-    name = annotate(holds, **target)
+    name = Target(**target).annotate(holds)
     held = " and ".join(f"{role} at {size}" for role, size in sizes.items())
     click.echo(f"{name} holds {held} until {timestamp(until)}.")
 
@@ -88,7 +68,7 @@ def hold(prefill: int | None, decode: int | None, duration: float, release: bool
 @click.command(
     short_help="Drop what the scaler has learned.", epilog="Example: phasewise relearn chat -n team"
 )
-@_target
+@target_options
 def relearn(**target: Any) -> None:
     """Drop what the scaler has learned about the service NAME.
 
@@ -100,7 +80,7 @@ def relearn(**target: Any) -> None:
 
 
 @click.command(short_help="Roll to a fresh revision.", epilog="Example: phasewise restart chat -n team")
-@_target
+@target_options
 def restart(**target: Any) -> None:
     """Replace the workers of the service NAME, by a rollout to a fresh revision.
 
@@ -113,6 +93,6 @@ def restart(**target: Any) -> None:
 
 
 def _stamp(annotation: str, target: dict[str, Any]) -> str:
-    from phasewise_cli.annotations import annotate
+    from phasewise_cli.services import Target
 
-    return annotate(lambda _: {annotation: datetime.now(UTC).isoformat()}, **target)
+    return Target(**target).annotate(lambda _: {annotation: datetime.now(UTC).isoformat()})

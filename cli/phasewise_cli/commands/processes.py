@@ -70,7 +70,7 @@ _worker = options(
 )
 
 
-@click.command()
+@click.command(epilog="Example: phasewise prefill --model hf://HuggingFaceTB/SmolLM2-135M-Instruct")
 @_worker
 def prefill(**flags: Any) -> None:
     """Run a prefill worker."""
@@ -79,7 +79,7 @@ def prefill(**flags: Any) -> None:
     _run_worker(PrefillWorker, Role.PREFILL, **flags)
 
 
-@click.command()
+@click.command(epilog="Example: phasewise decode --engine simulated --port 9100 --metrics-port 9190")
 @_worker
 def decode(**flags: Any) -> None:
     """Run a decode worker."""
@@ -88,7 +88,7 @@ def decode(**flags: Any) -> None:
     _run_worker(DecodeWorker, Role.DECODE, **flags)
 
 
-@click.command()
+@click.command(epilog="Example: phasewise router --settings router.json --port 8000")
 @settings_option
 @click.option("--max-queued-requests", type=COUNT, default=1024, help="Beyond this, requests get a 429.")
 @click.option("--queue-timeout", type=DURATION, default="2m", help="The longest wait for a worker with room.")
@@ -115,6 +115,7 @@ def decode(**flags: Any) -> None:
     default=DRAIN_TIMEOUT_S,
     help="How long requests may then take to finish.",
 )
+@click.option("--request-log/--no-request-log", default=True, help="Log a line for each request.")
 @click.option("--port", type=PORT, default=HTTP_PORT, help="For the OpenAI API.")
 @_member
 def router(
@@ -155,7 +156,10 @@ def router(
     )
 
 
-@click.command(short_help="Print the commit of an hf:// model.")
+@click.command(
+    short_help="Print the commit of an hf:// model.",
+    epilog="Example: phasewise fetch --model hf://HuggingFaceTB/SmolLM2-135M-Instruct",
+)
 @_model
 @click.option("--download", is_flag=True, help="Also put the weights in the Hugging Face cache.")
 def fetch(model: str, model_revision: str, download: bool) -> None:
@@ -172,7 +176,10 @@ def fetch(model: str, model_revision: str, download: bool) -> None:
     click.echo(commit)
 
 
-@click.command(short_help="Ask a revision the questions of rollout.check.")
+@click.command(
+    short_help="Ask a revision the questions of rollout.check.",
+    epilog="Example: phasewise check --settings router.json --revision local --questions questions.yaml",
+)
 @settings_option
 @click.option("--revision", required=True, help="Only its workers are asked.")
 @click.option("--questions", type=PATH, required=True, help="A file of questions, or a folder of them.")

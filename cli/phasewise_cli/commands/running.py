@@ -1,6 +1,5 @@
 """What the processes that pods start have in common: their flags, their loop and their last words."""
 
-import logging
 import os
 import signal
 import socket
@@ -17,6 +16,7 @@ import click
 from phasewise_cli.commands.options import options
 from phasewise_cli.errors import InputError
 from phasewise_wire.access import CREDENTIAL_FILE, TLS_DIR, TLS_NAME, Access
+from phasewise_wire.logs import FORMAT_VARIABLE, FORMATS, start_logging
 from phasewise_wire.roles import StartupError
 
 # Set by local mode, which holds our standard input open for as long as it lives.
@@ -29,6 +29,16 @@ host_option = click.option("--host", default="", help="The address to listen on.
 pod_option = click.option(
     "--pod", envvar="PHASEWISE_POD", default=socket.gethostname, help="This process's name."
 )
+log_option = click.option(
+    "--log-format",
+    type=click.Choice(FORMATS),
+    default="auto",
+    envvar=FORMAT_VARIABLE,
+    show_envvar=True,
+    expose_value=False,
+    callback=lambda context, _, style: context.meta.update({FORMAT_VARIABLE: style}),
+    help="auto is JSON, or text on a terminal.",
+)
 settings_option = click.option(
     "--settings", type=PATH, required=True, help="The model's name, targets and workers."
 )
@@ -36,6 +46,7 @@ member_options = options(
     click.option("--namespace", default="default", help="The namespace of the InferenceService."),
     click.option("--service", default="local", help="The name of the InferenceService."),
     pod_option,
+    log_option,
     click.option(
         "--credential-file",
         type=PATH,
@@ -64,9 +75,9 @@ def take_access(flags: dict[str, Any]) -> Access:
 def run(process: Coroutine[Any, Any, _Result]) -> _Result:
     import uvloop
 
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for part in ("engine", "prefill", "decode", "router", "operator"):
-        logging.getLogger(f"phasewise_{part}").setLevel(logging.INFO)
+    context = click.get_current_context()
+    identity = {name: context.params.get(name) for name in ("namespace", "service", "pod", "revision")}
+    start_logging(context.meta.get(FORMAT_VARIABLE), role=context.command.name, **identity)
     if os.environ.get(PARENT_PIPE):
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
     with errors_to_status():

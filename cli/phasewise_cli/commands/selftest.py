@@ -25,7 +25,10 @@ _SHAPES = {
 }
 
 
-@click.command(short_help="Check and time the model's path on this machine's GPUs.")
+@click.command(
+    short_help="Check and time the model's path on this machine's GPUs.",
+    epilog="Example: phasewise selftest --gpus 2",
+)
 @click.option("--gpus", type=COUNT, default=1, help="Split the model over so many.")
 @click.option(
     "--shape", type=click.Choice(list(_SHAPES)), help="Of the model.  [default: llama-8b; tiny on the CPU]"

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import click
 
-from phasewise_cli.commands.options import BANDWIDTH, DURATION, FILE, queue_policy, resource_file
+from phasewise_cli.commands.options import BANDWIDTH, CHART_FILE, DURATION, FILE, queue_policy, resource_file
 from phasewise_engine.simulated.profiles import PROFILES
 
 _POLICIES = ("phasewise", "fixed", "hpa")
-_CHART_KINDS = (".svg", ".png", ".pdf")
 
 
 @click.command(
@@ -46,11 +45,7 @@ _CHART_KINDS = (".svg", ".png", ".pdf")
     help="Run only this one. May be repeated.  [default: all]",
 )
 @click.option("--sweep", is_flag=True, help="Also show the cost at targets from half to twice the spec's.")
-@click.option(
-    "--chart",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Draw an SVG, PNG or PDF file.",
-)
+@click.option("--chart", type=CHART_FILE, help="Draw an SVG, PNG or PDF file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def simulate(
     file: Path,
@@ -79,9 +74,6 @@ def simulate(
 
     if not 1 <= scrape_interval <= 60:
         raise click.BadParameter("must be from 1s to 60s", param_hint="--scrape-interval")
-    if chart and (chart.suffix.lower() not in _CHART_KINDS or not chart.parent.is_dir()):
-        message = f"must end in one of {', '.join(_CHART_KINDS)}, in a folder that exists"
-        raise click.BadParameter(message, param_hint="--chart")
     service = read_service(file)
     options = engine_options(service, profile=profile, startup_delay=cold_start, kv_bandwidth=kv_bandwidth)
     policy = QueuePolicy(wait_bound, lend)

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from phasewise_cli.commands.options import PORT, resource_file
+from phasewise_cli.local.state_dir import DEFAULT
 
 
 @click.command(
@@ -16,7 +17,7 @@ from phasewise_cli.commands.options import PORT, resource_file
 @click.option(
     "--state-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    default=".phasewise",
+    default=DEFAULT,
     help="For status.json, targets.json and the logs.",
 )
 @click.option(

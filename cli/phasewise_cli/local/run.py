@@ -16,6 +16,8 @@ from phasewise_cli.local.pools import LocalPools
 from phasewise_cli.local.state_dir import SERVICE, STATUS, StateDir, annotations, read
 from phasewise_operator.advice import AdviceExporter
 from phasewise_operator.events import notices
+from phasewise_operator.explain.diagnose import Scene
+from phasewise_operator.explain.explainer import explained
 from phasewise_operator.overrides import read_overrides
 from phasewise_operator.revision import revision_id
 from phasewise_operator.rollout import step as rollout
@@ -24,10 +26,11 @@ from phasewise_operator.scaler import record
 from phasewise_operator.scaler.observation import Observation, Reading
 from phasewise_operator.scaler.step import decide
 from phasewise_operator.signals.prometheus import PrometheusSource
-from phasewise_operator.signals.scrape import router_views, scrape, with_routers
+from phasewise_operator.signals.scrape import router_latencies, router_views, scrape, with_routers
 from phasewise_operator.signals.series import used_blocks
 from phasewise_operator.spec import InferenceService
 from phasewise_operator.status import Problem, Progress, Status, build_status, is_serving
+from phasewise_wire.latencies import Latencies
 from phasewise_wire.process import admin_app, listening, stop_signal
 from phasewise_wire.roles import POOLS, Role
 from phasewise_wire.settings import RouterView
@@ -82,6 +85,7 @@ class _Loop:
         advice = AdviceExporter(
             lambda: [(self._service.metadata.namespace, self._service.name, self._status)]
         )
+        advice.leading = True
         admin = admin_app(advice, lambda: True, lambda: True)
         try:
             async with aiohttp.ClientSession() as http, listening(admin, HOST, self._metrics_port):
@@ -101,19 +105,18 @@ class _Loop:
             _say(news)
         await self._pools.probe(http)
         namespace, name, children = self._service.metadata.namespace, self._service.name, self._pools.children
+        routers = {child.name: child.metrics_address for child in children if child.role is Role.ROUTER}
         if self._source:
-            routers = [child.metrics_address for child in children if child.role is Role.ROUTER]
             reading = await with_routers(
-                self._source.reading(namespace, name), http, routers, f"{namespace}/{name}"
+                self._source.reading(namespace, name), http, routers.values(), f"{namespace}/{name}"
             )
         else:
             reading = await scrape(http, [child.metrics_address for child in children], f"{namespace}/{name}")
         before = self._status
         views: list[RouterView | None] = [None]
         if len(self._plan.record.serving) > 1:
-            asked = {child.name: child.metrics_address for child in children if child.role is Role.ROUTER}
-            views = list((await router_views(http, asked)).values())
-        self._decide(reading, self._pools.problems, views)
+            views = list((await router_views(http, routers)).values())
+        self._decide(reading, self._pools.problems, views, await router_latencies(http, routers.values()))
         self._pools.resize(self._plan.replicas, self._plan.admitted(self._spec), used_blocks(reading))
         for notice in notices(before, self._status):
             if notice.reason != "RolledOut" or before.current_revision:
@@ -123,7 +126,11 @@ class _Loop:
             _say(f"Ready at {self._url}")
 
     def _decide(
-        self, reading: Reading, problems: Mapping[str, Problem], views: Sequence[RouterView | None] = ()
+        self,
+        reading: Reading,
+        problems: Mapping[str, Problem],
+        views: Sequence[RouterView | None] = (),
+        latencies: Sequence[Latencies] = (),
     ) -> None:
         now, spec, plan, pools = time.time(), self._spec, self._plan, self._pools
         overrides = read_overrides((self._service.metadata.annotations or {}) | annotations(self._state.path))
@@ -158,7 +165,9 @@ class _Loop:
             problems={"rollout": plan.problem, **problems} if plan.problem else problems,
             activity=plan.activity,
         )
-        self._status = build_status(self._service, progress, decision, self._status, now)
+        status = build_status(self._service, progress, decision, self._status, now)
+        seen = Scene(spec, self._scaler.history, decision, progress, now)
+        self._status = explained(status, self._status, seen, latencies)
         self._state.write(STATUS, self._status.model_dump(exclude_none=True))
 
 

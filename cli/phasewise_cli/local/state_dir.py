@@ -8,6 +8,7 @@ from typing import Any
 
 from phasewise_cli.errors import InputError
 
+DEFAULT = ".phasewise"
 STATUS, TARGETS, SETTINGS = "status.json", "targets.json", "router.json"
 SERVICE, ANNOTATIONS = "service.json", "annotations.json"
 CREDENTIAL = "credential"

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from phasewise_cli.errors import InputError
+from phasewise_cli.figures import save
 from phasewise_cli.simulate.replay import Run
 from phasewise_cli.simulate.report import TITLES, Summary
 from phasewise_cli.simulate.scenario import DEMAND_BIN_S, Scenario
@@ -45,11 +44,7 @@ def draw(scenario: Scenario, runs: Mapping[str, Run], sweep: list[Summary], path
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     if sweep:
         _draw_sweep(axes[3], sweep)
-    try:
-        with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "phasewise"}):
-            figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    save(figure, path)
 
 
 def _draw_sweep(axes: Axes, sweep: list[Summary]) -> None:

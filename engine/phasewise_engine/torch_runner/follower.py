@@ -14,6 +14,7 @@ import uvloop
 from phasewise_engine.shares import Share
 from phasewise_engine.torch_runner.rank import Job, Rank
 from phasewise_engine.torch_runner.store import CacheStore
+from phasewise_wire.logs import start_logging
 from phasewise_wire.roles import Role, StartupError, join_address
 from phasewise_wire.rpc import start_server
 
@@ -39,7 +40,7 @@ def _follow(pipe: Connection, causes: Connection) -> None:
     """An error goes down both, since the first rank may be too busy to read `pipe`."""
     job: Job
     job, index = pipe.recv()
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {index}: %(message)s")
+    start_logging(rank=index)
     try:
         rank = Follower(job, index)
         while True:

@@ -37,12 +37,12 @@ class KubeError(Exception):
 
 
 class Kube:
-    """The calls for one namespace."""
+    """The calls for one namespace. With none, `find` looks in all."""
 
     def __init__(self, client: ApiClient, namespace: str) -> None:
         self._client, self.namespace = client, namespace
 
-    async def find(self, kind: str, selector: str) -> list[Manifest]:
+    async def find(self, kind: str, selector: str = "") -> list[Manifest]:
         items: list[Manifest] = (await self._call("GET", kind, query={"labelSelector": selector}))["items"]
         return items
 
@@ -81,9 +81,8 @@ class Kube:
     ) -> Manifest:
         # The typed methods would build a model object for every field, only for us to take it apart.
         version, plural = _KINDS[kind]
-        path = (
-            f"/{'api' if version == 'v1' else 'apis'}/{version}/namespaces/{self.namespace}/{plural}/{name}"
-        )
+        scope = f"/namespaces/{self.namespace}" if self.namespace else ""
+        path = f"/{'api' if version == 'v1' else 'apis'}/{version}{scope}/{plural}/{name}"
         patch = "json-patch+" if isinstance(body, list) else "merge-patch+"
         content = f"application/{patch if method == 'PATCH' else ''}json"
         request = await self._client.param_serialize(

@@ -19,6 +19,8 @@ from phasewise_operator.cluster.children import Children
 from phasewise_operator.desired import ROLLOUT, Install, Memory, desired_state
 from phasewise_operator.diagnosis import is_ready, is_running
 from phasewise_operator.events import Notice, notices
+from phasewise_operator.explain.diagnose import Scene
+from phasewise_operator.explain.explainer import explained
 from phasewise_operator.manifests import guards, objects
 from phasewise_operator.manifests.metadata import Manifest, metrics_address, reference
 from phasewise_operator.manifests.pods import SETTINGS_FILE
@@ -29,11 +31,14 @@ from phasewise_operator.rollout import record as rollout_record
 from phasewise_operator.scaler import record
 from phasewise_operator.scaler.observation import Observation
 from phasewise_operator.scaler.step import ScalerState, decide
+from phasewise_operator.scaler.verdicts import tally
 from phasewise_operator.schema import describe_errors
 from phasewise_operator.signals.prometheus import PrometheusSource
-from phasewise_operator.signals.scrape import router_views, with_routers
+from phasewise_operator.signals.scrape import router_latencies, router_views, with_routers
 from phasewise_operator.spec import InferenceService
 from phasewise_operator.status import Problem, Status, build_status, stuck_status
+from phasewise_wire.latencies import Latencies
+from phasewise_wire.metrics import Slo
 from phasewise_wire.roles import POOLS, Role
 from phasewise_wire.settings import RouterView
 
@@ -66,6 +71,8 @@ class Reconciler:
         self._recorder = record.Recorder()
         self._sizes: dict[Role, int] = {}
         self._credential_at = -math.inf  # when its Secret was last known to exist
+        self._latencies: list[Latencies] = []
+        self._latencies_at = 0.0
         self._told: dict[Notice, float] = {}
 
     @property
@@ -117,7 +124,19 @@ class Reconciler:
         if problem := await self.children.sync([saved, *desired.objects]) or refusal:
             progress = replace(progress, problems={"objects": problem, **progress.problems})
         await pod_hints.hasten_settings(self._kube, live, desired.settings["data"][SETTINGS_FILE])
-        return build_status(service, progress, decision, self.status, now)
+        status = build_status(service, progress, decision, self.status, now)
+        scene = Scene(service.spec, self._scaler.history, decision, progress, now)
+        return explained(status, self.status, scene, await self._latencies_now(live, scene))
+
+    async def _latencies_now(self, live: Live, scene: Scene) -> list[Latencies]:
+        """The routers are asked once for each scrape, and only while the window has requests."""
+        scraped_at = scene.history.latest(Role.ROUTER)[0]
+        if not any(tally(scene.history, scene.spec.slo, slo, scene.now)[0] for slo in Slo):
+            self._latencies = []
+        elif abs(scraped_at - self._latencies_at) > 1:
+            routers = map(metrics_address, ready_pods(live, Role.ROUTER))
+            self._latencies, self._latencies_at = await router_latencies(self._http, routers), scraped_at
+        return self._latencies
 
     def _remembered(self, live: Live) -> Memory:
         """What we remember comes first, so that a deleted copy is restored as it was."""

@@ -60,16 +60,17 @@ async def run_operator(
         supervisor = Supervisor(
             lambda body: Reconciler(body, Kube(client, body["metadata"]["namespace"]), source, http, install)
         )
-        probes = admin_app(AdviceExporter(supervisor.statuses), lambda: supervisor.healthy, lambda: True)
-        async with listening(probes, host, probe_port):
-            if not scope.lease:
-                await _act(supervisor, source, scope.namespaces, stop)
-                return
-            lease = Lease(Kube(lease_client, _OWN_NAMESPACE.read_text()), scope.lease, scope.holder)
-            await _first_of(lease.acquire(), stop.wait())
+        own = _OWN_NAMESPACE.read_text()
+        advice = AdviceExporter(supervisor.statuses, f"{own}/{scope.lease}" if scope.lease else "")
+        async with listening(admin_app(advice, lambda: supervisor.healthy, lambda: True), host, probe_port):
+            lease = Lease(Kube(lease_client, own), scope.lease, scope.holder) if scope.lease else None
+            if lease:
+                await _first_of(lease.acquire(), stop.wait())
             if not stop.is_set():
+                advice.leading = True
                 await _act(supervisor, source, scope.namespaces, stop, lease)
-            await lease.release()
+            if lease:
+                await lease.release()
 
 
 async def _act(
@@ -77,7 +78,7 @@ async def _act(
     source: PrometheusSource,
     namespaces: tuple[str, ...],
     stop: asyncio.Event,
-    lease: Lease | None = None,
+    lease: Lease | None,
 ) -> None:
     async def while_holding() -> None:
         await (lease.keep() if lease else asyncio.Future())

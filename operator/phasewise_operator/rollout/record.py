@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from phasewise_operator.status import Problem
 
@@ -24,6 +24,7 @@ class RolloutRecord(BaseModel):
     proven_at: float = 0.0
     cramped_at: float | None = None
     failure: Problem | None = None
+    passed: tuple[str, ...] = Field(default=(), exclude_if=lambda names: not names)  # rollout.check
 
     @property
     def on_trial(self) -> str | None:

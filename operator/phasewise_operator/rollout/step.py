@@ -8,11 +8,12 @@ from phasewise_operator.rollout.record import RolloutRecord
 from phasewise_operator.rollout.shares import Census, Counts, Shares, Shift, allowance, share_out, workers_of
 from phasewise_operator.schema import seconds
 from phasewise_operator.spec import Spec
-from phasewise_operator.status import Problem
+from phasewise_operator.status import CheckStatus, Problem
 from phasewise_wire.roles import POOLS, Role
 from phasewise_wire.settings import RouterView
 
 PASSED = "passed"  # the verdict of a check. Any other says what failed
+_CHECK_FAILED = "CheckFailed"
 _CRAMPED_AFTER_S = 10.0  # the scheduler takes a moment to use room that has just been made
 _SETTINGS_ARRIVE_S = 120.0  # at a router that cannot be asked
 
@@ -60,7 +61,11 @@ def step(before: RolloutRecord, scene: Scene, spec: Spec, now: float) -> Plan:
     olds_have_gone = not any(any(shares.replicas[name].values()) for name in shift.olds)
     if shift.proven and olds_have_gone and (is_whole or not shift.olds):
         settled = RolloutRecord(
-            target=record.target, attempt=record.attempt, serving=(shift.goal,), failure=record.failure
+            target=record.target,
+            attempt=record.attempt,
+            serving=(shift.goal,),
+            failure=record.failure,
+            passed=tuple({shift.goal} & set(record.passed)),
         )
         return Plan(settled, shift.goal, {shift.goal: scene.sizes}, problem=record.failure)
 
@@ -69,6 +74,18 @@ def step(before: RolloutRecord, scene: Scene, spec: Spec, now: float) -> Plan:
     if not scene.current and _is_overdue(record, spec, now):
         problem = problem or _overdue(record, scene, spec)
     return Plan(record, scene.current, shares.replicas, _activity(record, shift), problem)
+
+
+def check_status(record: RolloutRecord, spec: Spec) -> CheckStatus | None:
+    if not spec.rollout.check:
+        return None
+    if record.failure and record.failure.reason == _CHECK_FAILED:
+        return CheckStatus(revision=record.target, result="Failed", message=record.failure.message)
+    if record.target in record.serving:
+        return CheckStatus(
+            revision=record.target, result="Passed" if record.target in record.passed else "NotRun"
+        )
+    return CheckStatus(revision=record.target, result="Running" if record.checking else "Pending")
 
 
 def attempt_of(spec: Spec) -> str:
@@ -81,7 +98,12 @@ def _resumed(before: RolloutRecord, scene: Scene, spec: Spec, now: float) -> Rol
     serving = tuple(dict.fromkeys(n for n in (scene.current, *before.serving) if n and n in scene.rendered))
     if before.target != scene.target or (before.attempt != attempt and before.failure):
         return RolloutRecord(
-            target=scene.target, attempt=attempt, serving=serving, progressed_at=now, proven_at=now
+            target=scene.target,
+            attempt=attempt,
+            serving=serving,
+            progressed_at=now,
+            proven_at=now,
+            passed=before.passed,
         )
     return before.model_copy(update={"attempt": attempt, "serving": serving})
 
@@ -105,8 +127,9 @@ def _judge(record: RolloutRecord, scene: Scene, spec: Spec, now: float) -> None:
         if verdict == PASSED if spec.rollout.check else is_up:
             record.serving, record.checking = (*record.serving, scene.target), False
             record.progressed_at = record.proven_at = now
+            record.passed += (scene.target,) if spec.rollout.check else ()
         elif verdict and record.checking:
-            failure = Problem("CheckFailed", f"Revision {scene.target} failed rollout.check: {verdict}")
+            failure = Problem(_CHECK_FAILED, f"Revision {scene.target} failed rollout.check: {verdict}")
     if not failure and scene.current and _is_overdue(record, spec, now):
         failure = _overdue(record, scene, spec)
     if failure:

@@ -73,12 +73,16 @@ class History:
 
     def increase(self, role: Role, key: str, window_s: float, now: float) -> float:
         """A counter's increase, that of pods which have since gone included."""
-        total = 0.0
+        return sum((span.increase(key) for span in self.spans(role, window_s, now)), 0.0)
+
+    def spans(self, role: Role, window_s: float, now: float) -> list[Interval]:
+        """Each pod's part of the window."""
+        spans: list[Interval] = []
         for pod, kept in self.pods.items():
             gone_for = 0.0 if pod in self.live else now - kept[-1].scraped_at
             if kept[-1].role is role and gone_for < window_s:
-                total += sum(span.increase(key) for span in self._spans([pod], window_s - gone_for))
-        return total
+                spans += self._spans([pod], window_s - gone_for)
+        return spans
 
     def gauges(self, role: Role, key: str) -> list[float]:
         latest = (self.pods[pod][-1].values for pod in self.seen(role))

@@ -48,18 +48,24 @@ def charge(history: History, targets: Targets, role: Role, now: float) -> tuple[
     return Misses(allowed, charged), incurable
 
 
+def tally(history: History, targets: Targets, slo: Slo, now: float) -> tuple[float, float, bool | None]:
+    """Requests judged, requests missed, and whether the target is met. None: one miss alone would decide."""
+    judged, missed = _counts(history, slo, Stage, seconds(targets.window), now)
+    allowed = round(judged * targets.of(slo).allowed_misses, 6)
+    return judged, missed, None if allowed < 1 else missed <= allowed
+
+
 def slo_met(history: History, targets: Targets, now: float) -> Finding:
     if not history.seen(Role.ROUTER):
         return Finding(None, "MetricsMissing", "There are no metrics from the routers.")
     verdicts, parts = {}, []
     for slo in Slo:
         target, name = targets.of(slo), slo.upper()
-        judged, missed = _counts(history, slo, Stage, seconds(targets.window), now)
-        allowed = round(judged * target.allowed_misses, 6)
-        if allowed < 1:  # so one miss alone would decide it
+        judged, missed, met = tally(history, targets, slo, now)
+        if met is None:
             parts.append(f"{name}: too few requests to judge p{target.percentile:g}.")
         else:
-            verdicts[name] = missed <= allowed
+            verdicts[name] = met
             parts.append(
                 f"{name}: {1 - missed / judged:.1%} within {target.target} ({target.percentile:g}% needed)."
             )

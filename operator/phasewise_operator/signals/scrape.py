@@ -4,15 +4,19 @@ import asyncio
 import time
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel
 
 from phasewise_operator.scaler.observation import Reading
 from phasewise_operator.signals.series import SIGNALS, Series, samples_by_service
+from phasewise_wire.latencies import LATENCIES_PATH, Latencies
 from phasewise_wire.settings import VIEW_PATH, RouterView
 
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
+_Shape = TypeVar("_Shape", bound=BaseModel)
 
 
 def parse_series(text: str, names: Container[str] = SIGNALS) -> list[Series]:
@@ -34,17 +38,22 @@ async def router_views(
     http: aiohttp.ClientSession, routers: Mapping[str, str]
 ) -> dict[str, RouterView | None]:
     """`routers` has each one's metrics address, by name. None: it did not answer."""
+    views = await asyncio.gather(*(_ask(http, each, VIEW_PATH, RouterView) for each in routers.values()))
+    return dict(zip(routers, views, strict=True))
 
-    async def one(address: str) -> RouterView | None:
-        try:
-            async with http.get(
-                f"http://{address}{VIEW_PATH}", timeout=_TIMEOUT, raise_for_status=True
-            ) as reply:
-                return RouterView.model_validate_json(await reply.read())
-        except (aiohttp.ClientError, TimeoutError, ValueError):
-            return None
 
-    return dict(zip(routers, await asyncio.gather(*map(one, routers.values())), strict=True))
+async def router_latencies(http: aiohttp.ClientSession, routers: Iterable[str]) -> list[Latencies]:
+    """Of those that answer. As series in Prometheus, bins this fine would be thousands for each router."""
+    answers = await asyncio.gather(*(_ask(http, each, LATENCIES_PATH, Latencies) for each in routers))
+    return [each for each in answers if each]
+
+
+async def _ask(http: aiohttp.ClientSession, address: str, path: str, shape: type[_Shape]) -> _Shape | None:
+    try:
+        async with http.get(f"http://{address}{path}", timeout=_TIMEOUT, raise_for_status=True) as reply:
+            return shape.model_validate_json(await reply.read())
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        return None
 
 
 async def scrape(http: aiohttp.ClientSession, addresses: Iterable[str], service: str) -> Reading:

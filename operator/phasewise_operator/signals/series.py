@@ -7,9 +7,10 @@ from phasewise_operator.scaler.observation import Reading, Sample
 from phasewise_wire import metrics
 from phasewise_wire.roles import Identity, Role
 
-_OUTPUTS = (metrics.RECOMMENDED, metrics.DESIRED)
+_UNUSED = (*metrics.OF_OPERATOR, metrics.TARGET, metrics.ALLOWED_MISSES)
 SIGNALS = {
-    metric.name: metric for metric in metrics.ALL if metric.kind != "histogram" and metric not in _OUTPUTS
+    **{each.name: each for each in metrics.ALL if each.kind != "histogram" and each not in _UNUSED},
+    **{f"{each.name}_sum": each for each in (metrics.STAGE_TIME, metrics.TTFT, metrics.TOKEN_GAP)},
 }
 AGE = "phasewise_scrape_age_seconds"  # worked out by the query; no process exports it
 

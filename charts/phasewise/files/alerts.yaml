@@ -1,0 +1,128 @@
+# Prometheus reads this file as it is. The chart adds its own Lease to PhasewiseOperatorDown.
+groups:
+  - name: phasewise
+    rules:
+      - record: phasewise_service_slo:misses:increase5m
+        expr: sum by (phasewise_namespace, phasewise_service, slo) (increase(phasewise_router_slo_misses_total[5m]))
+      - record: phasewise_service_slo:judged:increase5m
+        expr: sum by (phasewise_namespace, phasewise_service, slo) (increase(phasewise_router_slo_judged_total[5m]))
+      - record: phasewise_service_slo:allowed_miss_ratio:max
+        expr: max by (phasewise_namespace, phasewise_service, slo) (phasewise_router_slo_allowed_miss_ratio)
+
+      # The long window shows that it matters, and the short one that it still goes on.
+      # The cap lets a low percentile fire too: p75 cannot miss five times its allowance.
+      - alert: PhasewiseSLOBurnFast
+        expr: |
+          (
+            phasewise_service_slo:misses:increase5m / phasewise_service_slo:judged:increase5m
+              > clamp_max(5 * phasewise_service_slo:allowed_miss_ratio:max, 0.9)
+          ) and (
+            sum_over_time(phasewise_service_slo:misses:increase5m[25m])
+              / sum_over_time(phasewise_service_slo:judged:increase5m[25m])
+              > clamp_max(5 * phasewise_service_slo:allowed_miss_ratio:max, 0.9)
+          ) and phasewise_service_slo:misses:increase5m >= 5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.phasewise_namespace }}/{{ $labels.phasewise_service }}:
+            {{ $value | humanizePercentage }} of requests miss the {{ $labels.slo }} target.
+          runbook: >-
+            Run `phasewise explain {{ $labels.phasewise_service }} -n {{ $labels.phasewise_namespace }}`,
+            and follow its advice. If replicas help, `phasewise hold` adds them at once.
+
+      - alert: PhasewiseSLOBurnSlow
+        expr: |
+          (
+            sum_over_time(phasewise_service_slo:misses:increase5m[6h])
+              / sum_over_time(phasewise_service_slo:judged:increase5m[6h])
+              > clamp_max(1.5 * phasewise_service_slo:allowed_miss_ratio:max, 0.9)
+          ) and (
+            sum_over_time(phasewise_service_slo:misses:increase5m[25m])
+              / sum_over_time(phasewise_service_slo:judged:increase5m[25m])
+              > clamp_max(1.5 * phasewise_service_slo:allowed_miss_ratio:max, 0.9)
+          ) and avg_over_time(phasewise_service_slo:misses:increase5m[25m]) >= 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.phasewise_namespace }}/{{ $labels.phasewise_service }}:
+            {{ $value | humanizePercentage }} of requests have missed the {{ $labels.slo }} target, for hours.
+          runbook: >-
+            Run `phasewise explain {{ $labels.phasewise_service }} -n {{ $labels.phasewise_namespace }}`.
+            A lasting miss is seldom one that replicas cure: look at prompt lengths, the prefix cache and the transfer.
+
+      - alert: PhasewiseErrors
+        expr: |
+          sum by (phasewise_namespace, phasewise_service) (rate(phasewise_router_responses_total{outcome=~"failed|refused"}[5m]))
+            / sum by (phasewise_namespace, phasewise_service) (rate(phasewise_router_responses_total{outcome!="invalid"}[5m]))
+            > 0.02
+          and sum by (phasewise_namespace, phasewise_service) (increase(phasewise_router_responses_total{outcome=~"failed|refused"}[5m])) >= 3
+        for: 6m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.phasewise_namespace }}/{{ $labels.phasewise_service }}:
+            {{ $value | humanizePercentage }} of requests fail or are refused.
+          runbook: >-
+            Refusals are overload: run `phasewise explain {{ $labels.phasewise_service }} -n {{ $labels.phasewise_namespace }}`.
+            For failures, read the `error` of the routers' log lines, and find each `request_id` in the workers' logs.
+
+      - alert: PhasewiseNotReady
+        expr: max by (phasewise_namespace, phasewise_service) (phasewise_scaler_condition{condition="Ready"}) == 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.phasewise_namespace }}/{{ $labels.phasewise_service }} serves no requests."
+          runbook: >-
+            Run `phasewise status {{ $labels.phasewise_service }} -n {{ $labels.phasewise_namespace }}`.
+            Its first lines name the pod that does not start, and why.
+
+      - alert: PhasewiseOperatorDown
+        expr: absent(phasewise_operator_leading{lease=~".*"} == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No Phasewise operator acts. Services go on serving, but no pool scales.
+          runbook: >-
+            Read the state and the logs of the pods with the label app.kubernetes.io/component=operator.
+            If they run, check that Prometheus scrapes them. Meanwhile, `kubectl scale` sizes a pool's Deployment.
+
+      - alert: PhasewiseScalingBlind
+        expr: max by (phasewise_namespace, phasewise_service) (phasewise_scaler_condition{condition="MetricsAvailable"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.phasewise_namespace }}/{{ $labels.phasewise_service }} lacks metrics, so its pools do not shrink.
+          runbook: >-
+            Run `phasewise status {{ $labels.phasewise_service }} -n {{ $labels.phasewise_namespace }}`. It names the
+            Prometheus that does not answer, or the series that are missing. Check the PodMonitor's labels and
+            networkPolicy.metricsFrom.
+
+      - alert: PhasewisePoolAtLimit
+        expr: |
+          avg_over_time((max by (phasewise_namespace, phasewise_service, pool) (phasewise_scaler_limited))[15m:1m]) > 0.8
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.phasewise_namespace }}/{{ $labels.phasewise_service }}: the {{ $labels.pool }} pool needs more
+            replicas than it may have.
+          runbook: >-
+            Run `phasewise status {{ $labels.phasewise_service }} -n {{ $labels.phasewise_namespace }}`. Raise the
+            limit that it names, {{ $labels.pool }}.maxReplicas or the budget, or loosen the target.
+
+      - alert: PhasewisePoolShort
+        expr: |
+          max by (phasewise_namespace, phasewise_service, pool) (phasewise_scaler_desired_replicas)
+            - max by (phasewise_namespace, phasewise_service, pool) (phasewise_scaler_ready_replicas) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.phasewise_namespace }}/{{ $labels.phasewise_service }}: {{ $value }} {{ $labels.pool }} workers
+            do not start.
+          runbook: >-
+            Run `phasewise status {{ $labels.phasewise_service }} -n {{ $labels.phasewise_namespace }}` for the
+            scheduler's reason, or the pod's. Most often, the cluster or the quota has no free GPU.

@@ -1,0 +1,72 @@
+"""One request's timings, as its stream's events give them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from phasewise_cli.traces import Arrival
+
+_CONTENT = "content", "reasoning", "reasoning_content", "tool_calls"
+
+
+@dataclass
+class Result:
+    arrival: Arrival
+    lag: float = 0.0  # how late the generator sent it
+    ttft: float | None = None
+    e2e: float | None = None
+    output_tokens: int = 0
+    prompt_tokens: int | None = None  # as the endpoint counts them
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+    stages: dict[str, float] | None = None  # from Phasewise
+    error: str | None = None
+    simulated: str | None = None
+
+    @property
+    def itl(self) -> float | None:
+        if self.ttft is None or self.e2e is None or self.output_tokens < 2:
+            return None
+        return (self.e2e - self.ttft) / (self.output_tokens - 1)
+
+    @property
+    def input_tokens(self) -> int:
+        return self.prompt_tokens or self.arrival.input_tokens
+
+    def note(self, event: dict[str, Any], elapsed: float) -> None:
+        """Tokens are counted from usage, since one event may carry several, or none."""
+        if event.get("error"):
+            self.error = error_message(event)
+        for choice in event.get("choices") or ():
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            # A chat's first event may only name the role, and come before any work is done.
+            has_token = "text" in choice or any(map((choice.get("delta") or {}).get, _CONTENT))
+            if has_token or choice.get("finish_reason"):
+                self.ttft, self.e2e = self.ttft or elapsed, elapsed
+        if usage := event.get("usage"):
+            self.output_tokens = int(usage["completion_tokens"])
+            self.prompt_tokens = int(usage.get("prompt_tokens") or 0)
+            self.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+        if isinstance(timings := event.get("timings"), dict) and "queue_seconds" in timings:
+            self.stages = {name: float(timings[f"{name}_seconds"]) for name in STAGES}
+
+    def close(self) -> None:
+        """The stream has ended."""
+        if self.error:
+            return
+        if self.finish_reason == "length":
+            self.output_tokens = self.output_tokens or self.arrival.output_tokens
+        if not (self.finish_reason and self.e2e):
+            self.error = "the stream ended early"
+        elif not self.output_tokens:
+            self.error = "the stream has no usage, so its tokens cannot be counted"
+
+
+STAGES = "preparation", "queue", "prefill", "decode_queue", "transfer", "decode"
+
+
+def error_message(body: Any) -> str:
+    while isinstance(body, dict) and (
+        inner := body.get("error") or body.get("message") or body.get("detail")
+    ):
+        body = inner
+    return str(body)[:200]

@@ -1,0 +1,165 @@
+"""Sums up a run, or a sweep of runs."""
+
+import math
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from phasewise_cli.bench.result import STAGES, Result
+from phasewise_cli.bench.run import Run
+from phasewise_cli.bench.workload import Users
+from phasewise_operator.wording import duration
+
+Summary = dict[str, Any]
+
+PERCENTILES = (50, 95, 99)
+LATENCIES = "ttft", "itl", "e2e"
+_TOLERATED_LAG_S = 0.1
+_TOLERATED_CPU = 0.9
+_SHORT_ANSWERS = 0.9  # of what was asked for
+
+
+@dataclass(frozen=True)
+class Goals:
+    ttft: float | None = None
+    itl: float | None = None
+    e2e: float | None = None
+    percentile: float = 95.0
+
+
+def summarize(run: Run, goals: Goals) -> Summary:
+    """Requests that were sent during the warm-up are left out. One that failed misses every target."""
+    measured = [result for result in run.results if result.arrival.at >= run.warmup_s]
+    good = [result for result in measured if not result.error]
+    failed = len(measured) - len(good)
+    latencies = {name: _latency(good, name, failed, goals) for name in LATENCIES}
+    targets = {name: target for name in LATENCIES if (target := getattr(goals, name)) is not None}
+    inside = sum(all((getattr(each, name) or 0) <= targets[name] for name in targets) for each in good)
+    verdicts = [latencies[name]["met"] for name in targets]
+    staged = [result.stages for result in good if result.stages]
+    summary: Summary = {
+        "simulated": next((result.simulated for result in run.results if result.simulated), None),
+        "concurrency": run.load.count if isinstance(run.load, Users) else None,
+        "warmupRequests": len(run.results) - len(measured),
+        "requests": len(measured),
+        "failed": failed,
+        "errors": dict(Counter(result.error for result in measured if result.error).most_common(5)),
+        "promptTokens": sum(result.input_tokens for result in good),
+        "cachedTokens": sum(result.cached_tokens for result in good),
+        "outputTokens": sum(result.output_tokens for result in good),
+        **latencies,
+        "attainment": inside / len(measured) if targets and measured else None,
+        "sloMet": bool(good) and False not in verdicts if targets else None,
+        "throughput": _throughput(run, good),
+        "stageSeconds": {name: statistics.fmean(each[name] for each in staged) for name in STAGES if staged},
+        "check": _check(run),
+        "generatorLagSeconds": _percentile(sorted(result.lag for result in measured), 99),
+    }
+    return summary | {"warnings": _warnings(run, good, summary["generatorLagSeconds"] or 0)}
+
+
+def summarize_sweep(levels: list[Summary]) -> Summary:
+    """The best level is the one with most output inside the targets."""
+    inside = [level for level in levels if level["sloMet"]]
+    best = max(inside, key=lambda level: level["throughput"]["outputTokensPerSecond"], default=None)
+    checks = [level["check"] for level in levels if level["check"]]
+    faults = [
+        f"at {level['concurrency']}, {each}"
+        for level in levels
+        for each in (level["check"] or {}).get("failures", ())
+    ]
+    return {
+        "simulated": next((level["simulated"] for level in levels if level["simulated"]), None),
+        "requests": sum(level["requests"] for level in levels),
+        "failed": sum(level["failed"] for level in levels),
+        "errors": dict(sum((Counter(level["errors"]) for level in levels), Counter()).most_common(5)),
+        "sloMet": None if all(level["sloMet"] is None for level in levels) else bool(inside),
+        "bestConcurrency": best and best["concurrency"],
+        "check": {"asked": sum(each["asked"] for each in checks), "failures": faults} if checks else None,
+        "warnings": [f"At {level['concurrency']}: {each}" for level in levels for each in level["warnings"]],
+        "sweep": levels,
+    }
+
+
+def passes(summary: Summary, gate: bool) -> bool:
+    is_wrong = bool(summary["check"] and summary["check"]["failures"])
+    return summary["failed"] < summary["requests"] and not is_wrong and (bool(summary["sloMet"]) or not gate)
+
+
+def _latency(good: list[Result], name: str, failed: int, goals: Goals) -> Summary:
+    ordered = sorted(value for result in good if (value := getattr(result, name)) is not None)
+    target, attainment = getattr(goals, name), None
+    if target is not None and (ordered or failed):
+        attainment = sum(value <= target for value in ordered) / (len(ordered) + failed)
+    return {
+        **{f"p{rank}Seconds": _percentile(ordered, rank) for rank in PERCENTILES},
+        "meanSeconds": statistics.fmean(ordered) if ordered else None,
+        "targetSeconds": target,
+        "attainment": attainment,
+        "met": None if attainment is None else round(100 * attainment, 9) >= goals.percentile,
+    }
+
+
+def _throughput(run: Run, good: list[Result]) -> Summary:
+    """The system's rates are of all tokens that came between the warm-up and the end of the sending.
+
+    So the tail, when the load dwindles, is left out. A run that is short beside its requests is taken whole.
+    """
+    timed = [
+        (each, each.arrival.at + (each.ttft or 0), each.arrival.at + (each.e2e or 0)) for each in run.results
+    ]
+    timed = [(each, first, last) for each, first, last in timed if not each.error]
+    start, end = run.warmup_s, min(run.load.duration_s, run.stopped_at or math.inf)
+    if good and end - start < 2 * statistics.median(each.e2e or 0 for each in good):
+        end = max(last for _, _, last in timed)
+    prompts = outputs = requests = 0.0
+    for each, first, last in timed:
+        inside = (
+            max(0.0, min(last, end) - max(first, start)) / (last - first)
+            if last > first
+            else start <= first <= end
+        )
+        prompts += each.input_tokens * (start <= first <= end)
+        outputs, requests = outputs + each.output_tokens * inside, requests + inside
+    seconds = max(end - start, 1e-9)
+    prompt_rates = sorted(each.input_tokens / each.ttft for each in good if each.ttft)
+    return {
+        "seconds": seconds,
+        "requestsPerSecond": requests / seconds,
+        "promptTokensPerSecond": prompts / seconds,
+        "outputTokensPerSecond": outputs / seconds,
+        "userPromptTokensPerSecond": _percentile(prompt_rates, 50),
+        "userOutputTokensPerSecond": _percentile(sorted(1 / each.itl for each in good if each.itl), 50),
+    }
+
+
+def _check(run: Run) -> Summary | None:
+    failures = [f"{place} {fault}" for place, fault in run.verdicts.items() if fault]
+    return {"asked": len(run.verdicts), "failures": failures} if run.verdicts else None
+
+
+def _warnings(run: Run, good: list[Result], lag_s: float) -> list[str]:
+    told, stall_s = [], _percentile(sorted(run.stalls), 99) or 0
+    advice = (
+        "The figures understate the server: run it on a quieter machine, or share the load among several."
+    )
+    if lag_s > _TOLERATED_LAG_S:
+        told.append(
+            f"The generator fell behind, and sent requests up to {lag_s * 1000:,.1f} ms late. {advice}"
+        )
+    elif stall_s > _TOLERATED_LAG_S or run.cpu_share > _TOLERATED_CPU:
+        strain = f"it stalled for up to {duration(stall_s)}, and used {run.cpu_share:.0%} of a core"
+        told.append(f"The generator fell behind: {strain}. {advice}")
+    asked, got = sum(each.arrival.output_tokens for each in good), sum(each.output_tokens for each in good)
+    if got < _SHORT_ANSWERS * asked:
+        told.append(
+            f"Answers had {got / asked:.0%} of the tokens asked for, as the endpoint has no ignore_eos."
+        )
+    if run.stopped_at is not None:
+        told.append("The run was interrupted. Requests that had not ended are left out, which flatters it.")
+    return told
+
+
+def _percentile(ordered: list[float], rank: int) -> float | None:
+    return ordered[math.ceil(len(ordered) * rank / 100) - 1] if ordered else None

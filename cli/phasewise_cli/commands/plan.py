@@ -1,0 +1,107 @@
+"""`phasewise plan`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from phasewise_cli.commands.options import BANDWIDTH, DURATION, PERCENTILE, SIZE, Number
+from phasewise_cli.errors import InputError
+from phasewise_cli.plan.inputs import ASSUMED_BATCH, Hardware, Workload, model_bytes, speeds_of
+from phasewise_engine.simulated.profiles import PROFILES
+from phasewise_wire.roles import StartupError
+
+_TOKENS = click.IntRange(1, 10**9)
+_RATE = Number(1e-6, 1e9)
+_NUMBER_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@click.command(
+    short_help="Work out a latency budget and first sizes.",
+    epilog="""\b
+Examples:
+  phasewise plan --input-tokens 12000 --output-tokens 600 --prefill-rate 1500 --decode-rate 30
+  phasewise plan --input-tokens 2000 --output-tokens 300 --rate 20 --profile h200-llama-8b""",
+)
+@click.option("--input-tokens", type=_TOKENS, required=True, help="The length of a prompt.")
+@click.option("--output-tokens", type=_TOKENS, required=True, help="The length of an answer.")
+@click.option("--cached-tokens", type=click.IntRange(0), default=0, help="The prompt's part that is cached.")
+@click.option("--rate", type=_RATE, help="Requests a second, to size the pools for.")
+@click.option("--queue", type=DURATION, help="The wait for prefill.  [default: from --rate, or none]")
+@click.option("--prefill-rate", type=_RATE, help="Prompt tokens a second, of one worker.")
+@click.option("--decode-rate", type=_RATE, help="Output tokens a second, of one answer.")
+@click.option("--profile", type=click.Choice(sorted(PROFILES)), help="Or take speeds and KV sizes from this.")
+@click.option(
+    "--batch",
+    type=_TOKENS,
+    help=f"The most answers on a decode worker.  [default: {ASSUMED_BATCH} with --decode-rate, else 256]",
+)
+@click.option("--ttft", type=DURATION, help="The target for the time to first token.")
+@click.option("--itl", type=DURATION, help="The target for inter-token latency.")
+@click.option("--percentile", type=PERCENTILE, default=95.0, help="The share that must meet each target.")
+@click.option("--model", help="hf://owner/name, a folder or a config.json, for the sizes of weights and KV.")
+@click.option("--dtype", type=click.Choice(list(_NUMBER_BYTES)), default="bfloat16", help="With --model.")
+@click.option("--weights", type=SIZE, help="Or the weights' size, such as 16GB.")
+@click.option("--kv-bytes-per-token", type=SIZE, help="And one token's KV, such as 128KiB.")
+@click.option("--gpu-memory", type=SIZE, help="Of one GPU, such as 80GB.")
+@click.option("--gpus", type=click.IntRange(1, 64), default=1, help="For each replica.")
+@click.option("--kv-bandwidth", type=BANDWIDTH, help="Of each worker, such as 1.1GB/s or 25Gbps.")
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
+def plan(as_json: bool, **given: Any) -> None:
+    """Work out each stage's time and a first size for each pool, and check memory and the network.
+
+    Nothing is run. The exit status is 1 if a check fails.
+    """
+    from pydantic.alias_generators import to_camel
+
+    from phasewise_cli.plan.budget import Targets, work_out
+    from phasewise_cli.plan.report import render
+
+    work = Workload(
+        *map(given.__getitem__, ("input_tokens", "output_tokens", "cached_tokens", "rate", "queue"))
+    )
+    if work.computed_tokens < 1:
+        raise click.BadParameter("must be below --input-tokens", param_hint="--cached-tokens")
+    profile = PROFILES.get(given["profile"])
+    if not profile and not (given["prefill_rate"] and given["decode_rate"]):
+        raise click.UsageError("give --prefill-rate and --decode-rate, or --profile")
+    for name in ("ttft", "itl"):
+        if given[name] == 0:
+            raise click.BadParameter("must be above zero", param_hint=f"--{name}")
+    weights, kv_bytes = _model_bytes(given["model"], given["dtype"]) if given["model"] else (None, None)
+    weights, kv_bytes = given["weights"] or weights, given["kv_bytes_per_token"] or kv_bytes
+    hardware = Hardware(
+        weights,
+        kv_bytes or (profile.kv_bytes_per_token if profile else None),
+        given["gpu_memory"] and given["gpu_memory"] * given["gpus"],
+        profile.kv_tokens if profile and not (weights or kv_bytes or given["gpu_memory"]) else None,
+        given["kv_bandwidth"],
+    )
+    speeds = speeds_of(work, profile, given["prefill_rate"], given["decode_rate"], given["batch"])
+    result = work_out(work, speeds, hardware, Targets(given["ttft"], given["itl"], given["percentile"]))
+    result["inputs"] = {to_camel(name): value for name, value in sorted(given.items())}
+    click.echo(json.dumps(result, indent=2) if as_json else render(result))
+    if not result["fits"]:
+        raise SystemExit(1)
+
+
+def _model_bytes(model: str, dtype: str) -> tuple[int, int]:
+    """Only its config.json is fetched."""
+    from phasewise_engine.architecture import parse_architecture
+    from phasewise_engine.checkpoint import read_json
+    from phasewise_engine.sources import model_folder
+
+    path = model_folder(model, "main", config_only=True) if "://" in model else Path(model)
+    if not path.exists():
+        raise InputError(f"--model {model} is no file or folder. For a model hub's, write hf://owner/name")
+    config = read_json(path / "config.json" if path.is_dir() else path)
+    try:
+        sizes = model_bytes(parse_architecture(config), _NUMBER_BYTES[dtype])
+        if all(isinstance(each, int) and each > 0 for each in sizes):
+            return sizes
+    except StartupError as error:
+        raise InputError(f"{error}. Give --weights and --kv-bytes-per-token instead") from None
+    except (TypeError, AttributeError, ArithmeticError):
+        pass
+    raise InputError(f"the sizes in the config.json of {model} must be whole numbers above zero")

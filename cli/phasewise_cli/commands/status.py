@@ -1,0 +1,86 @@
+"""`phasewise status` and `phasewise explain`."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from phasewise_cli.columns import printable
+from phasewise_cli.commands.target import target_options
+from phasewise_cli.errors import InputError
+
+_WATCH_S = 2.0
+
+
+@click.command(
+    short_help="Show cost, ceilings, replicas and throughput on one sheet.",
+    epilog="Example: phasewise status chat -n team --watch",
+)
+@target_options
+@click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
+@click.option("-w", "--watch", is_flag=True, help="Show it again whenever it changes, until Ctrl-C.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON. With --watch, one line for each change.")
+def status(watch: bool, as_json: bool, **flags: Any) -> None:
+    """Show the sheet of the service NAME, or of every service in the namespace."""
+    from phasewise_cli.services import Target
+    from phasewise_cli.sheets.status import describe, render
+
+    target = Target(**flags)
+
+    def show() -> str:
+        sheets = [describe(each, time.time()) for each in target.read()]
+        if not as_json:
+            return "\n\n\n".join(printable(render(each)) for each in sheets)
+        is_one = target.state_dir or (target.name and not target.all_namespaces)
+        return json.dumps(sheets[0] if is_one else {"items": sheets}, indent=None if watch else 2)
+
+    if watch:
+        with suppress(KeyboardInterrupt):
+            _watch(show, as_json)
+    else:
+        click.echo(show())
+
+
+@click.command(
+    short_help="Say which phase is slow, why, and what will fix it.",
+    epilog="Example: phasewise explain chat -n team --json",
+)
+@target_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with `phase`, `cause` and `advice`.")
+def explain(as_json: bool, **flags: Any) -> None:
+    """Diagnose the service NAME, and list its last scaling decisions with their inputs.
+
+    NAME may be left out where the namespace has only one service.
+    """
+    from phasewise_cli.services import Target
+    from phasewise_cli.sheets.explain import describe, render
+
+    service, *others = found = Target(**flags).read()
+    if others:
+        raise InputError(f"name one of the services: {', '.join(each.name for each in found)}")
+    sheet = describe(service, time.time())
+    click.echo(json.dumps(sheet, indent=2) if as_json else printable(render(sheet)))
+
+
+def _watch(show: Callable[[], str], as_json: bool) -> None:
+    """An error ends it only at the start. Later, the cluster may well come back."""
+    shown = complaint = ""
+    while True:
+        try:
+            text = show()
+        except InputError as error:
+            if not shown:
+                raise
+            if str(error) != complaint:
+                click.echo(f"Trying again: {(complaint := str(error))}", err=True)
+        else:
+            if text != shown or complaint:
+                if sys.stdout.isatty() and not as_json:
+                    click.clear()
+                click.echo(text if as_json else f"{text}\n")
+            shown, complaint = text, ""
+        time.sleep(_WATCH_S)

@@ -1,0 +1,1 @@
+"""A latency budget and first sizes, by arithmetic."""

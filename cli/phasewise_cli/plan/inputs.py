@@ -1,0 +1,95 @@
+"""What a plan starts from."""
+
+import math
+from dataclasses import dataclass
+
+from phasewise_engine.architecture import Architecture
+from phasewise_engine.simulated.profiles import Profile
+
+CHUNK_TOKENS = 2048  # a worker's default for --max-batch-tokens
+_MOST_BATCH = 256  # and for --max-batch-size
+_USABLE_MEMORY = 0.9  # the rest is for activations, graphs and the driver
+ASSUMED_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Workload:
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int = 0
+    rate: float | None = None
+    queue_s: float | None = None
+
+    @property
+    def computed_tokens(self) -> int:
+        return self.input_tokens - self.cached_tokens
+
+    @property
+    def context(self) -> float:
+        """Of a running answer, on average."""
+        return self.input_tokens + self.output_tokens / 2
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Of one worker, for this workload."""
+
+    prefill_s: float  # for one prompt alone
+    prefill_cost_s: float  # of the worker's time, when prompts share steps
+    step_s: float  # a decode step takes this, and `answer_s` for each answer in it
+    answer_s: float
+    most_batch: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Of one replica. None: unknown."""
+
+    weight_bytes: float | None = None
+    kv_bytes_per_token: float | None = None
+    memory_bytes: float | None = None
+    profile_kv_tokens: int | None = None
+    bandwidth: float | None = None
+
+    @property
+    def usable_bytes(self) -> float | None:
+        return self.memory_bytes and _USABLE_MEMORY * self.memory_bytes
+
+    @property
+    def kv_tokens(self) -> int | None:
+        if self.usable_bytes and self.weight_bytes and self.kv_bytes_per_token:
+            return max(0, int((self.usable_bytes - self.weight_bytes) / self.kv_bytes_per_token))
+        return self.profile_kv_tokens
+
+
+def speeds_of(
+    work: Workload,
+    profile: Profile | None,
+    prefill_rate: float | None,
+    decode_rate: float | None,
+    batch: int | None,
+) -> Speeds:
+    """A rate that is given replaces the profile's figures for its phase."""
+    if prefill_rate:
+        prefill_s = cost_s = work.computed_tokens / prefill_rate
+    else:
+        assert profile
+        fixed_s, chunks = profile.prefill_ms[0] / 1000, work.computed_tokens / CHUNK_TOKENS
+        own_s = profile.step_seconds([(work.cached_tokens, work.input_tokens)], []) - fixed_s
+        prefill_s, cost_s = own_s + fixed_s * math.ceil(chunks), own_s + fixed_s * chunks
+    if decode_rate:
+        return Speeds(prefill_s, cost_s, 1 / decode_rate, 0, batch or ASSUMED_BATCH)
+    assert profile
+    step_s = profile.step_seconds([], [])
+    answer_s = profile.step_seconds([], [round(work.context)]) - step_s
+    return Speeds(prefill_s, cost_s, step_s, answer_s, batch or _MOST_BATCH)
+
+
+def model_bytes(model: Architecture, number_bytes: int) -> tuple[int, int]:
+    """Of the weights, less the few in norms and biases, and of one token's KV."""
+    attention = 2 * model.hidden * model.head_dim * (model.heads + model.kv_heads)
+    layers = model.layers * (attention + 3 * model.hidden * model.intermediate)
+    embeddings = (1 if model.tied_embeddings else 2) * model.vocab_size * model.hidden
+    return (
+        layers + embeddings
+    ) * number_bytes, 2 * model.layers * model.kv_heads * model.head_dim * number_bytes

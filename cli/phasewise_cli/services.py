@@ -1,0 +1,124 @@
+"""Reads services and changes their annotations, on a cluster or in local mode."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from phasewise_cli.errors import InputError
+from phasewise_cli.local import state_dir as local
+from phasewise_operator.schema import describe_errors
+from phasewise_operator.spec import KIND, InferenceService, Spec
+from phasewise_operator.status import Status
+
+if TYPE_CHECKING:
+    from phasewise_operator.cluster.api import Kube
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    namespace: str | None  # None in local mode
+    generation: int
+    spec: Spec
+    status: Status
+
+    @property
+    def title(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+
+Change = Callable[[Snapshot], Mapping[str, str | None]]  # None removes an annotation
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the usual flags choose."""
+
+    name: str | None = None
+    state_dir: Path | None = None
+    namespace: str | None = None
+    context: str | None = None
+    kubeconfig: str | None = None
+    all_namespaces: bool = False
+
+    def read(self) -> list[Snapshot]:
+        """With no name, every service of the namespace."""
+        return [self._local(self.state_dir)] if self.state_dir else asyncio.run(self._read())
+
+    def annotate(self, change: Change) -> str:
+        """Returns the service's name."""
+        if self.state_dir is None:
+            return asyncio.run(self._annotate(change))
+        found = self._local(self.state_dir)
+        changed = local.annotations(self.state_dir) | dict(change(found))
+        local.write(
+            self.state_dir, local.ANNOTATIONS, {key: value for key, value in changed.items() if value}
+        )
+        return found.title
+
+    def _local(self, folder: Path) -> Snapshot:
+        if self.namespace or self.context or self.kubeconfig or self.all_namespaces:
+            raise InputError("--state-dir cannot go with --namespace, --context or --kubeconfig")
+        body = local.read(folder, local.SERVICE) if local.is_in_use(folder) else None
+        if not body:
+            raise InputError(f"no `phasewise up` is using {folder}")
+        if self.name not in (None, running := body["metadata"]["name"]):
+            raise InputError(f"{folder} belongs to {running}, not to {self.name}")
+        return _snapshot(body | {"status": local.read(folder, local.STATUS)})
+
+    async def _read(self) -> list[Snapshot]:
+        async with self._cluster() as kube:
+            if self.name and not self.all_namespaces:
+                return [await _one(kube, self.name)]
+            place = "any namespace" if self.all_namespaces else f"the namespace {kube.namespace}"
+            kube.namespace = "" if self.all_namespaces else kube.namespace
+            found = [each for each in await kube.find(KIND) if self.name in (None, each["metadata"]["name"])]
+        if not found:
+            raise InputError(f"there is no pwsvc{f' named {self.name}' if self.name else ''} in {place}")
+        return [_snapshot(body) for body in found]
+
+    async def _annotate(self, change: Change) -> str:
+        if self.name is None:
+            raise InputError("name the service, or give --state-dir for local mode")
+        async with self._cluster() as kube:
+            found = await _one(kube, self.name)
+            await kube.annotate(self.name, change(found))
+        return found.title
+
+    @asynccontextmanager
+    async def _cluster(self) -> AsyncIterator["Kube"]:
+        from phasewise_operator.cluster.user import AccessError, as_user
+
+        try:
+            async with as_user(self.kubeconfig, self.context, self.namespace) as kube:
+                yield kube
+        except AccessError as error:
+            hint = f"\nFor the `phasewise up` that runs here, add --state-dir {local.DEFAULT}"
+            raise InputError(f"{error}{hint if local.is_in_use(Path(local.DEFAULT)) else ''}") from None
+
+
+async def _one(kube: "Kube", name: str) -> Snapshot:
+    if (body := await kube.get(KIND, name)) is None:
+        raise InputError(f"there is no pwsvc named {name} in the namespace {kube.namespace}")
+    return _snapshot(body)
+
+
+def _snapshot(body: dict[str, Any]) -> Snapshot:
+    name = body["metadata"]["name"]
+    try:
+        service, status = (
+            InferenceService.model_validate(body),
+            Status.model_validate(body.get("status") or {}),
+        )
+    except ValidationError as invalid:
+        raise InputError(
+            f"this release cannot read the service {name}:\n{describe_errors(invalid)}"
+        ) from None
+    return Snapshot(
+        name, body["metadata"].get("namespace"), service.metadata.generation, service.spec, status
+    )

@@ -1,0 +1,1 @@
+"""What `phasewise status` and `phasewise explain` print, as data and as text."""

@@ -1,0 +1,64 @@
+"""The diagnosis with its evidence and its lever, and the last scaling decisions."""
+
+from phasewise_cli.columns import table, wrapped
+from phasewise_cli.errors import InputError
+from phasewise_cli.services import Snapshot
+from phasewise_cli.sheets.status import Sheet, warnings
+from phasewise_operator.wording import duration
+from phasewise_wire.roles import POOLS
+
+_BAR = 30
+
+
+def describe(service: Snapshot, now: float) -> Sheet:
+    status = service.status
+    if not status.diagnosis:
+        raise InputError(" ".join([f"{service.title} has no diagnosis.", *warnings(service, now)]))
+    return {
+        "name": service.name,
+        "namespace": service.namespace,
+        "simulated": service.spec.engine.is_simulated,
+        **status.diagnosis.model_dump(),
+        "stageSeconds": {
+            each.name: each.seconds for each in (status.measured.stages if status.measured else ())
+        },
+        "decisions": [each.model_dump() for each in status.decisions or ()],
+        "pools": {role: pool.model_dump() for role in POOLS if (pool := status.pool(role))},
+        "warnings": warnings(service, now),
+    }
+
+
+def render(sheet: Sheet) -> list[str]:
+    title = "/".join(filter(None, (sheet["namespace"], sheet["name"])))
+    lines = wrapped(sheet["summary"], f"{title}{' (simulated workers)' * sheet['simulated']}: ")
+    for warning in sheet["warnings"]:
+        lines += [] if warning in sheet["evidence"] else wrapped(warning, "! ")
+    lines += ["", f"Phase      {sheet['phase']}", f"Cause      {sheet['cause']}"]
+    for index, evidence in enumerate(sheet["evidence"]):
+        lines += wrapped(evidence, ("" if index else "Evidence").ljust(11))
+    lines += wrapped(sheet["advice"], "Advice".ljust(11))
+    if any(sheet["stageSeconds"].values()):
+        lines += [
+            "",
+            "A request's mean time in each stage, in the last minute",
+            *stage_bars(sheet["stageSeconds"]),
+        ]
+    lines += ["", "Scaling decisions, oldest first"]
+    for each in sheet["decisions"]:
+        change = f"{each['pool']} {each['fromReplicas']} -> {each['toReplicas']}"
+        lines += [f"  {each['time']}  {change}  {each['reason']}", *wrapped(each["message"], "    ")]
+    for role, pool in sheet["pools"].items():
+        lines += [
+            f"  now  {role} {pool['desiredReplicas']}  {pool['reason']}",
+            *wrapped(pool["message"], "    "),
+        ]
+    return lines
+
+
+def stage_bars(seconds: dict[str, float]) -> list[str]:
+    total = sum(seconds.values())
+    rows = [
+        [f"  {stage.replace('_', ' ')}", duration(each), "#" * round(_BAR * each / total)]
+        for stage, each in seconds.items()
+    ]
+    return table(rows, numbers=(1,))

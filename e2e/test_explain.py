@@ -1,0 +1,74 @@
+"""The sheet, the diagnosis, the dashboard and the alerts, on a cluster."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from e2e.kubectl import CONTEXT, own_cluster_only, phasewise
+from e2e.load import load
+from e2e.prometheus import ask, query
+from tests.support.files import ROOT
+from tests.support.resources import SIMULATED, SMALL, resource
+
+pytestmark = pytest.mark.xdist_group("scaling")
+
+DASHBOARD = json.loads((ROOT / "charts/phasewise/files/dashboard.json").read_text())
+
+
+def explain(ns):
+    return json.loads(phasewise(ns, "explain", "--json").stdout)
+
+
+def test_a_healthy_service_has_a_sheet_and_data_in_every_panel(ns, monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    slo = {"ttft": {"target": "30s"}, "itl": {"target": "5s"}}
+    ns.apply(resource(**SMALL | {"router": {"replicas": 2}}, slo=slo))
+    ns.until_condition("MetricsAvailable", "True")
+    variables = {"$namespace": ns.name, "$service": "chat", "$__rate_interval": "1m", "$__range": "1h"}
+
+    def empty():
+        expressions = [each["expr"] for panel in DASHBOARD["panels"] for each in panel.get("targets", ())]
+        for name, value in variables.items():
+            expressions = [each.replace(name, value) for each in expressions]
+        return [each for each in expressions if not query(each)]
+
+    with load(ns, rate=5, prompt=200, answer=20):
+        ns.until_condition("SLOMet", "True")
+        ns.until(
+            lambda: all(each.seconds and each.verdict == "Met" for each in ns.status().measured.ceilings)
+        )
+        ns.until(lambda: len(empty()) < 5)
+        assert not empty()
+        assert (explain(ns)["phase"], explain(ns)["cause"]) == ("none", "none")
+        command = ["kubectl", "phasewise", f"--context={CONTEXT}", "-n", ns.name, "status"]
+        plugin = subprocess.check_output(command, text=True)
+    assert f"{ns.name}/chat: Serving" in plugin
+    assert "100% of" in plugin
+    everywhere = json.loads(phasewise(ns, "status", "-A", "--json").stdout)["items"]
+    assert (ns.name, "chat") in [(each["namespace"], each["name"]) for each in everywhere]
+    assert "no pwsvc named other" in phasewise(ns, "status", "other").stderr
+
+    rules = ask("rules")["groups"][0]["rules"]
+    assert not [rule["name"] for rule in rules if rule["health"] == "err"]
+    (down,) = (rule for rule in rules if rule["name"] == "PhasewiseOperatorDown")
+    assert not query(down["query"])
+
+
+@own_cluster_only
+def test_a_lack_of_gpus_is_named(ns):
+    prefill, decode = {"gpus": 5, "maxReplicas": 3}, {"gpus": 0, "maxReplicas": 1}  # the node has eight
+    slo = {"itl": {"target": "5s"}}
+    ns.apply(resource(engine=SIMULATED, router={"replicas": 1}, prefill=prefill, decode=decode, slo=slo))
+    ns.until_condition("MetricsAvailable", "True")
+    with load(ns, rate=8, prompt=4000, answer=4):
+        ns.until(lambda: ns.status().prefill.reason == "Unschedulable")
+        ns.until_condition("SLOMet", "False")
+        found = explain(ns)
+    assert (found["phase"], found["cause"]) == ("prefill", "no_gpus")
+    assert "Insufficient nvidia.com/gpu" in found["evidence"][-1]
+    assert "prompt tokens/s arrive" in found["decisions"][0]["message"]
+    ns.run("delete", "pwsvc", "chat", "--cascade=foreground")  # the next test may need the GPUs

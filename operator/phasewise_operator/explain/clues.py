@@ -1,0 +1,221 @@
+"""From the stage that took a miss's time to the cause, by the routers' and workers' counters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from phasewise_operator.explain.fields import Cause, Phase
+from phasewise_operator.explain.window import Window, ratio
+from phasewise_operator.spec import Targets
+from phasewise_operator.wording import duration
+from phasewise_wire import metrics
+from phasewise_wire.metrics import Detour, Outcome, Prefix, Slo, Stage
+from phasewise_wire.roles import Role
+
+_LOST_SHARE = 0.4  # of prefill's work, from which the cache is to blame for a queue
+_FELT_SHARE = 0.05  # of a pool's time
+_BUSY_SHARE = 0.5
+_FULL_CACHE = 0.9
+_SMALL_BATCH = 2.0
+
+
+@dataclass(frozen=True)
+class Clue:
+    phase: Phase
+    cause: Cause
+    evidence: tuple[str, ...]
+
+
+class Clues:
+    def __init__(self, window: Window, targets: Targets) -> None:
+        self._window, self._count, self._targets = window, window.count, targets
+
+    def explain(self, slo: Slo) -> Iterator[tuple[Clue, float]]:
+        """Each clue with the misses that it accounts for."""
+        for stage, misses in self._window.misses(slo).items():
+            if misses and stage is Stage.PREFILL:
+                yield from self._slow_prefills(misses)
+            elif misses:
+                yield self._of_stage(stage), misses
+
+    def _of_stage(self, stage: Stage) -> Clue:
+        if stage is Stage.COLD_START:
+            waited = f"Requests found no worker, and waited for one to start{self._mean(stage)}."
+            return Clue(Phase.PREFILL, Cause.COLD_MODEL, (waited,))
+        if stage is Stage.PREPARATION:
+            slow = f"Requests were turned away, or were slow to read and tokenize{self._mean(stage)}."
+            return Clue(Phase.PREFILL, Cause.BUSY_ROUTER, (slow,))
+        return {
+            Stage.PREFILL_QUEUE: self._prefill_queue,
+            Stage.TRANSFER: self._transfer,
+            Stage.DECODE_QUEUE: self._decode_queue,
+            Stage.DECODE: self._decode,
+        }[stage]()
+
+    def _slow_prefills(self, misses: float) -> Iterator[tuple[Clue, float]]:
+        lost, long = (self._count(metrics.SLOW_PROMPTS, each) for each in (Prefix.LOST, Prefix.NEW))
+        if lost:
+            yield self._cache(), lost
+        if long:
+            tokens = self._count(metrics.SLOW_TOKENS, Prefix.NEW) / long
+            own_s = ratio(tokens, self._prefill_rate())
+            # On a busy worker, a prompt also waits for those that share its steps.
+            if self._busy(Role.PREFILL) > _BUSY_SHARE and 0 < own_s < 0.9 * self._targets.ttft.seconds:
+                yield self._prefill_queue(), long
+            else:
+                size = (
+                    f"Prefill alone outlasted the target for {long:,.0f} prompts, of {tokens:,.0f} uncached"
+                )
+                evidence = f"{size} tokens on average.", self._prefill_load()
+                yield Clue(Phase.PREFILL, Cause.LONG_PROMPTS, evidence), long
+        if (rest := misses - lost - long) > 0:
+            if self._count(metrics.RESPONSES, Outcome.FAILED):
+                yield self._failures(Phase.PREFILL), rest
+            else:  # the routers are of a release that does not tell these apart
+                yield Clue(Phase.PREFILL, Cause.LONG_PROMPTS, ("Prefill alone outlasted the target.",)), rest
+
+    def _prefill_queue(self) -> Clue:
+        lost, new = (self._count(metrics.SERVED_TOKENS, each) for each in (Prefix.LOST, Prefix.NEW))
+        if ratio(lost, lost + new) >= _LOST_SHARE:
+            return self._cache()
+        if self._is_full(Role.PREFILL, "kv") and self._busy(Role.PREFILL) < _BUSY_SHARE:
+            return self._kv(Role.PREFILL)
+        waited = f"Prompts waited for a prefill worker{self._mean(Stage.PREFILL_QUEUE)}."
+        return Clue(Phase.PREFILL, Cause.PREFILL_QUEUEING, (waited, self._prefill_load(), self._refusals()))
+
+    def _cache(self) -> Clue:
+        cached, lost, new = (self._count(metrics.SERVED_TOKENS, each) for each in Prefix)
+        total = cached + lost + new
+        reuse = (
+            f"{ratio(cached + lost, total):.0%} of prompt tokens repeated an earlier prompt's beginning,"
+            f" but only {ratio(cached, total):.0%} were cached."
+        )
+        used, kept, free = (
+            self._window.gauges(Role.PREFILL, metrics.KV_BLOCKS, state)
+            for state in ("used", "cached", "free")
+        )
+        fills = [ratio(u + k, u + k + f) for u, k, f in zip(used, kept, free, strict=False)]
+        if fills and min(fills) >= _FULL_CACHE:
+            room = sum(self._window.gauges(Role.PREFILL, metrics.KV_CAPACITY))
+            full = f"The prefill caches are full, at {room:,.0f} tokens, and {lost + new:,.0f} were computed."
+            return Clue(Phase.PREFILL, Cause.THRASHING_PREFIX_CACHE, (reuse, full))
+        age_s = min(self._window.gauges(Role.PREFILL, metrics.UPTIME), default=0)
+        young = f"The newest prefill worker is {duration(age_s)} old, and the emptiest cache is"
+        return Clue(
+            Phase.PREFILL, Cause.COLD_PREFIX_CACHE, (reuse, f"{young} {min(fills, default=0):.0%} full.")
+        )
+
+    def _transfer(self) -> Clue:
+        skipped = self._count(metrics.DETOURS, Detour.SLOW_TRANSFER)
+        failed = self._count(metrics.KV_FAILURES, of=Role.DECODE)
+        evidence = (
+            f"Answers waited for their KV after the first token{self._mean(Stage.TRANSFER)}.",
+            f"Decode computed {skipped:,.0f} prompts itself, to skip the transfer." if skipped else "",
+            f"{failed:,.0f} transfers failed." if failed else "",
+        )
+        return Clue(Phase.TRANSFER, Cause.SLOW_TRANSFER, evidence)
+
+    def _decode_queue(self) -> Clue:
+        kv, batch = (self._full(Role.DECODE, limit) for limit in ("kv", "batch"))
+        if self._count(metrics.PREEMPTIONS, of=Role.DECODE) or kv > batch:
+            return self._kv(Role.DECODE)
+        if batch:
+            return self._batch()
+        if self._count(metrics.MIGRATIONS, "lost"):
+            return self._failures(Phase.DECODE)
+        if self._full(Role.PREFILL, "kv"):  # of KV that decode has room for, and has not pulled yet
+            means = self._window.stage_means()
+            is_slow = means and means[Stage.TRANSFER] > means[Stage.PREFILL]
+            return self._transfer() if is_slow else self._kv(Role.PREFILL)
+        return self._batch()
+
+    def _decode(self) -> Clue:
+        step_s, batch = self._decode_step()
+        misses = self._count(metrics.MISSES, Slo.ITL, Stage.DECODE)
+        if step_s > self._targets.itl.seconds:
+            if batch >= _SMALL_BATCH:
+                return self._batch()
+            alone = f"A decode step took {duration(step_s)}, with only {batch:.1f} answers in it."
+            return Clue(Phase.DECODE, Cause.SLOW_DECODE_STEP, (alone,))
+        if self._count(metrics.PREEMPTIONS, of=Role.DECODE) or self._is_full(Role.DECODE, "kv"):
+            return self._kv(Role.DECODE)
+        moved = sum(self._count(metrics.MIGRATIONS, cause) for cause in ("lost", "drained"))
+        if moved + self._count(metrics.RESPONSES, Outcome.FAILED) >= misses / 2:
+            return self._failures(Phase.DECODE)
+        prompts_s, answers_s = (
+            self._count(metrics.STEP_SECONDS, phase, of=Role.DECODE) for phase in (Role.PREFILL, Role.DECODE)
+        )
+        if prompts_s > answers_s:
+            sent = {reason: self._count(metrics.DETOURS, reason) for reason in Detour}
+            if sent[Detour.SLOW_TRANSFER] >= sent[Detour.LENT] + sent[Detour.NO_PREFILL]:
+                return self._transfer()
+            share = f"Decode spent {prompts_s / (prompts_s + answers_s):.0%} of its steps' time on prompts"
+            return Clue(Phase.PREFILL, Cause.PREFILL_QUEUEING, (f"{share}, for lack of prefill workers.",))
+        return self._batch()
+
+    def _batch(self) -> Clue:
+        (step_s, batch), full = self._decode_step(), self._full(Role.DECODE, "batch")
+        context = ratio(*(self._decode_sum(each) for each in (metrics.STEP_CONTEXT, metrics.STEP_TOKENS)))
+        most = max(self._window.gauges(Role.DECODE, metrics.MAX_BATCH), default=0)
+        evidence = (
+            f"A decode step took {duration(step_s)} on average, for {batch:,.0f} answers with {context:,.0f}"
+            " tokens of context each.",
+            f"Workers were at their limit of {most:,.0f} answers for {full:.0%} of the time." if full else "",
+            self._refusals(),
+        )
+        return Clue(Phase.DECODE, Cause.LARGE_DECODE_BATCH, evidence)
+
+    def _kv(self, role: Role) -> Clue:
+        room = min(self._window.gauges(role, metrics.KV_CAPACITY), default=0)
+        preempted = self._count(metrics.PREEMPTIONS, of=role)
+        evidence = (
+            f"A {role} worker has KV for {room:,.0f} tokens, and lacked blocks for"
+            f" {self._full(role, 'kv'):.0%} of the time.",
+            f"Requests were set back {preempted:,.0f} times to free some." if preempted else "",
+            f"Answers waited for room{self._mean(Stage.DECODE_QUEUE)}." if role is Role.DECODE else "",
+        )
+        return Clue(Phase(role), Cause.KV_MEMORY_FULL, evidence)
+
+    def _failures(self, phase: Phase) -> Clue:
+        lost, drained = (self._count(metrics.MIGRATIONS, cause) for cause in ("lost", "drained"))
+        evidence = (
+            f"{self._count(metrics.RESPONSES, Outcome.FAILED):,.0f} requests failed. {lost:,.0f} moved off a"
+            f" worker that was lost, and {drained:,.0f} off one that drained."
+        )
+        return Clue(phase, Cause.FAILING_WORKERS, (evidence,))
+
+    def _prefill_load(self) -> str:
+        if not (rate := self._prefill_rate()):
+            return ""
+        busy = f"Prefill workers were computing for {self._busy(Role.PREFILL):.0%} of the time"
+        return f"{busy}, at {rate:,.0f} tokens/s each."
+
+    def _refusals(self) -> str:
+        refused = self._count(metrics.RESPONSES, Outcome.REFUSED)
+        return f"{refused:,.0f} requests were refused." if refused else ""
+
+    def _mean(self, stage: Stage) -> str:
+        seconds = self._window.stage_means().get(stage)
+        return f": {duration(seconds)} on average" if seconds else ""
+
+    def _prefill_rate(self) -> float:
+        each = metrics.STEP_TOKENS, metrics.STEP_SECONDS
+        return ratio(*(self._count(metric, Role.PREFILL, of=Role.PREFILL) for metric in each))
+
+    def _decode_step(self) -> tuple[float, float]:
+        """The mean time and batch of steps that computed no prompt."""
+        steps = self._decode_sum(metrics.STEPS)
+        return ratio(self._decode_sum(metrics.STEP_SECONDS), steps), ratio(
+            self._decode_sum(metrics.STEP_TOKENS), steps
+        )
+
+    def _decode_sum(self, metric: metrics.Metric) -> float:
+        return self._count(metric, Role.DECODE, of=Role.DECODE)
+
+    def _busy(self, role: Role) -> float:
+        return self._window.share_of_time(role, metrics.STEP_SECONDS, role)
+
+    def _full(self, role: Role, limit: str) -> float:
+        return self._window.share_of_time(role, metrics.FULL_SECONDS, limit)
+
+    def _is_full(self, role: Role, limit: str) -> bool:
+        return self._full(role, limit) > _FELT_SHARE

@@ -1,0 +1,154 @@
+"""Names the phase that breaks a target, and its cause."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from phasewise_operator.explain import levers
+from phasewise_operator.explain.clues import Clue, Clues
+from phasewise_operator.explain.fields import Cause, Diagnosis, Phase
+from phasewise_operator.explain.window import RECENT_S, Window, ratio
+from phasewise_operator.scaler.decision import Decision, Reason
+from phasewise_operator.scaler.history import History
+from phasewise_operator.schema import seconds
+from phasewise_operator.spec import Spec
+from phasewise_operator.status import Problem, Progress
+from phasewise_operator.wording import duration
+from phasewise_wire.metrics import Slo
+from phasewise_wire.roles import POOLS, Role
+
+_CURED_BY_REPLICAS = Cause.PREFILL_QUEUEING, Cause.LARGE_DECODE_BATCH, Cause.KV_MEMORY_FULL
+# So much in the last minute is told before it has broken the whole window.
+_EARLY_BURN, _EARLY_MISSES = 2.0, 5
+
+
+@dataclass(frozen=True)
+class Scene:
+    spec: Spec
+    history: History
+    decision: Decision
+    progress: Progress
+    now: float
+
+
+def diagnose(scene: Scene) -> Diagnosis:
+    clue = _no_worker(scene) or _no_metrics(scene) or _misses(scene)
+    role = _pool_of(clue)
+    pool, ready = scene.decision.pools[role], scene.progress.ready[role]
+    return Diagnosis(
+        phase=clue.phase,
+        cause=clue.cause,
+        summary=levers.SUMMARIES[clue.cause].format(pool=role),
+        evidence=list(filter(None, clue.evidence)),
+        advice=levers.advice(clue.cause, role, scene.spec, pool, ready, _budget_in_the_way(scene, role)),
+    )
+
+
+def _no_worker(scene: Scene) -> Clue | None:
+    """Requests that wait have not been judged yet, so no miss shows this."""
+    ready, problems = scene.progress.ready, scene.progress.problems
+    if not ready[Role.ROUTER] and (problem := problems.get(Role.ROUTER)):
+        return Clue(Phase.PREFILL, Cause.FAILING_WORKERS, (problem.message,))
+    if ready[Role.DECODE] and scene.progress.serving:
+        return None
+    queued = scene.history.queued(Role.DECODE)
+    if scene.progress.serving and not queued and not problems:
+        return None  # it is asleep
+    waiting = f"{queued:,.0f} requests wait for a worker." if queued else ""
+    for part, problem in problems.items():
+        phase = Phase.DECODE if part == Role.DECODE else Phase.PREFILL
+        return Clue(phase, _cause_of(problem), (problem.message, waiting))
+    counts = f"{ready[Role.PREFILL]} prefill and {ready[Role.DECODE]} decode workers are ready."
+    return Clue(Phase.PREFILL, Cause.COLD_MODEL, (counts, waiting))
+
+
+def _no_metrics(scene: Scene) -> Clue | None:
+    if scene.history.seen(Role.ROUTER):
+        return None
+    return Clue(Phase.NONE, Cause.NO_METRICS, (scene.decision.metrics_available.message,))
+
+
+def _misses(scene: Scene) -> Clue:
+    """The cause is sought in the last minute, or in the whole window if that minute was good."""
+    targets = scene.spec.slo
+    whole = Window(scene.history, seconds(targets.window), scene.now)
+    recent = Window(scene.history, min(RECENT_S, whole.seconds), scene.now)
+
+    def allowed(window: Window, slo: Slo) -> float:
+        return round(window.judged(slo) * targets.of(slo).allowed_misses, 6)
+
+    def missed(window: Window, slo: Slo) -> float:
+        return sum(window.misses(slo).values())
+
+    def is_breaking(slo: Slo) -> bool:
+        return missed(recent, slo) >= max(_EARLY_BURN * allowed(recent, slo), _EARLY_MISSES)
+
+    broken = [slo for slo in Slo if missed(whole, slo) > allowed(whole, slo) or is_breaking(slo)]
+    still = [slo for slo in broken if missed(recent, slo) > allowed(recent, slo)]
+    window, slos = (recent, still) if still else (whole, broken)
+    weights: dict[Clue, float] = defaultdict(float)
+    for slo in slos:
+        for clue, misses in Clues(window, targets).explain(slo):
+            weights[clue] += ratio(misses, allowed(window, slo))
+    if not weights:
+        return _healthy(scene)
+
+    main, *others = sorted(weights, key=lambda clue: -weights[clue])
+    counts = [
+        f"{missed(window, slo):,.0f} of {window.judged(slo):,.0f} requests missed the"
+        f" {slo.upper()} target of {targets.of(slo).target} in the last {duration(window.seconds)}."
+        for slo in slos
+    ]
+    if Slo.TTFT in slos and (overdue := window.overdue(Slo.TTFT)):
+        counts.insert(1, f"{overdue:,.0f} of them are still queued, and not on the sheet yet.")
+    if not still:
+        counts.append(f"It has passed: the last {duration(recent.seconds)} broke no target.")
+    also = [f"Also: {_summary(clue)}" for clue in others if weights[clue] > 1 and clue.cause != main.cause]
+    return _limited(scene, replace(main, evidence=(*counts, *main.evidence, *dict.fromkeys(also))))
+
+
+def _healthy(scene: Scene) -> Clue:
+    decision = scene.decision
+    evidence = (
+        decision.slo_met.message,
+        decision.scaling_limited.message if decision.scaling_limited.holds else "",
+        decision.metrics_available.message if decision.metrics_available.holds is False else "",
+        *(problem.message for problem in scene.progress.problems.values()),
+    )
+    return Clue(Phase.NONE, Cause.NONE, evidence)
+
+
+def _limited(scene: Scene, clue: Clue) -> Clue:
+    """Where replicas would help and cannot be had, what denies them is the cause."""
+    if clue.cause not in _CURED_BY_REPLICAS:
+        return clue
+    role, evidence = _pool_of(clue), (*clue.evidence, _summary(clue))
+    pool = scene.decision.pools[role]
+    if (problem := scene.progress.problems.get(role)) and scene.progress.ready[role] < pool.replicas:
+        return Clue(clue.phase, _cause_of(problem), (*evidence, problem.message))
+    if budget := _budget_in_the_way(scene, role):
+        return Clue(
+            clue.phase, Cause.BUDGET, (*evidence, f"{budget} keeps the {role} pool at {pool.replicas}.")
+        )
+    return clue
+
+
+def _budget_in_the_way(scene: Scene, role: Role) -> str | None:
+    pools = scene.decision.pools
+    if pools[role].reason in (Reason.HELD, Reason.RECOMMEND_ONLY):
+        return None
+    if not scene.progress.ready[role] >= pools[role].replicas < scene.spec.pool(role).max_replicas:
+        return None
+    return scene.spec.over_budget({each: pools[each].replicas + (each is role) for each in POOLS})
+
+
+def _cause_of(problem: Problem) -> Cause:
+    lacks_room = problem.reason in ("Unschedulable", "RolloutBlocked") or "exceeded quota" in problem.message
+    return Cause.NO_GPUS if lacks_room else Cause.FAILING_WORKERS
+
+
+def _pool_of(clue: Clue) -> Role:
+    return Role.DECODE if clue.phase is Phase.DECODE else Role.PREFILL
+
+
+def _summary(clue: Clue) -> str:
+    return levers.SUMMARIES[clue.cause].format(pool=_pool_of(clue))

@@ -1,0 +1,35 @@
+"""Adds the figures, the diagnosis and the last decisions to a status."""
+
+from collections.abc import Sequence
+
+from phasewise_operator.explain.diagnose import Scene, diagnose
+from phasewise_operator.explain.fields import Resize
+from phasewise_operator.explain.measured import measure
+from phasewise_operator.overrides import timestamp
+from phasewise_operator.status import Status
+from phasewise_wire.latencies import Latencies
+from phasewise_wire.roles import POOLS
+
+_KEPT_DECISIONS = 10
+
+
+def explained(status: Status, previous: Status, scene: Scene, latencies: Sequence[Latencies]) -> Status:
+    decisions = list(previous.decisions or ())
+    for role in POOLS:
+        before, sized = previous.pool(role), scene.decision.pools[role]
+        if before and before.desired_replicas != sized.replicas:
+            resize = Resize(
+                time=timestamp(scene.now),
+                pool=role,
+                from_replicas=before.desired_replicas,
+                to_replicas=sized.replicas,
+                reason=sized.reason,
+                message=sized.message,
+            )
+            decisions.append(resize)
+    parts = {
+        "measured": measure(scene.history, latencies, scene.spec.slo, previous.measured, scene.now),
+        "diagnosis": diagnose(scene),
+        "decisions": decisions[-_KEPT_DECISIONS:] or None,
+    }
+    return status.model_copy(update=parts)

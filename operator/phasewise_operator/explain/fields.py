@@ -1,0 +1,103 @@
+"""The parts of status that `phasewise status` and `phasewise explain` show."""
+
+from enum import StrEnum
+
+from pydantic import Field
+
+from phasewise_operator.schema import Reported
+
+
+class Phase(StrEnum):
+    PREFILL = "prefill"
+    TRANSFER = "transfer"
+    DECODE = "decode"
+    NONE = "none"
+
+
+class Cause(StrEnum):
+    NONE = "none"
+    PREFILL_QUEUEING = "prefill_queueing"
+    LONG_PROMPTS = "long_prompts"
+    COLD_PREFIX_CACHE = "cold_prefix_cache"
+    THRASHING_PREFIX_CACHE = "thrashing_prefix_cache"
+    COLD_MODEL = "cold_model"
+    SLOW_TRANSFER = "slow_transfer"
+    LARGE_DECODE_BATCH = "large_decode_batch"
+    KV_MEMORY_FULL = "kv_memory_full"
+    BUDGET = "budget"
+    NO_GPUS = "no_gpus"
+    SLOW_DECODE_STEP = "slow_decode_step"
+    BUSY_ROUTER = "busy_router"
+    FAILING_WORKERS = "failing_workers"
+    NO_METRICS = "no_metrics"
+
+
+class Ceiling(Reported):
+    name: str
+    """`ttft` or `itl`."""
+    requests: int
+    """How many were judged over `slo.window`."""
+    attainment: float | None = None
+    """The share of them that met the target."""
+    seconds: float | None = None
+    """The latency at the target's percentile."""
+    unanswered: bool | None = None
+    """True when the request at that percentile was refused, failed or given up, and so has no latency."""
+    verdict: str
+    """`Met`, `Missed`, or `Unknown` with too few requests."""
+
+
+class StageTime(Reported):
+    name: str
+    """The stage, as in `phasewise_router_stage_seconds`."""
+    seconds: float
+    """Its mean."""
+
+
+class Measured(Reported):
+    time: str
+    """When these figures last changed."""
+    ceilings: list[Ceiling] = Field(default_factory=list)
+    """One for each latency target."""
+    stages: list[StageTime] = Field(default_factory=list)
+    """Where the time of the last minute's completed requests went."""
+    requests_per_second: float = 0
+    """Arrivals. This and the figures below are of the last minute."""
+    prompt_tokens_per_second: float = 0
+    """Prompt tokens that the service got through, cached ones included."""
+    output_tokens_per_second: float = 0
+    """Output tokens that it made."""
+    user_prompt_tokens_per_second: float | None = None
+    """For one user: prompt tokens over TTFT."""
+    user_output_tokens_per_second: float | None = None
+    """For one user: one over the mean gap between tokens."""
+    cached_share: float | None = None
+    """The share of prompt tokens that were cached."""
+
+
+class Diagnosis(Reported):
+    phase: str
+    """The slow phase: `prefill`, `transfer`, `decode` or `none`."""
+    cause: str
+    """Why it is slow, in a word, or `none`."""
+    summary: str
+    """The same, in a sentence."""
+    evidence: list[str] = Field(default_factory=list)
+    """The figures that show it."""
+    advice: str
+    """What to change."""
+
+
+class Resize(Reported):
+    time: str
+    """When it was decided."""
+    pool: str
+    """`prefill` or `decode`."""
+    from_replicas: int
+    """The size before."""
+    to_replicas: int
+    """The size after."""
+    reason: str
+    """Why, in a word."""
+    message: str
+    """The scaler's inputs, and its arithmetic."""

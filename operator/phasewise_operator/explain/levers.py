@@ -1,0 +1,94 @@
+"""For each cause, what it is in a sentence, and what to change."""
+
+from phasewise_operator.explain.fields import Cause
+from phasewise_operator.scaler.decision import PoolDecision, Reason
+from phasewise_operator.spec import Spec
+from phasewise_operator.wording import duration
+from phasewise_wire.roles import POOLS, Role
+
+SUMMARIES = {
+    Cause.NONE: "No target is being missed.",
+    Cause.PREFILL_QUEUEING: "Prompts queue for the prefill workers.",
+    Cause.LONG_PROMPTS: "Prompts are too long to compute within the TTFT target.",
+    Cause.COLD_PREFIX_CACHE: "The prefix cache is cold, so repeated prompts are computed again.",
+    Cause.THRASHING_PREFIX_CACHE: (
+        "The prefix cache thrashes: prefixes are evicted before they are used again."
+    ),
+    Cause.COLD_MODEL: "The model is cold: requests wait for a worker to start.",
+    Cause.SLOW_TRANSFER: "KV moves too slowly from prefill to decode.",
+    Cause.LARGE_DECODE_BATCH: "Too many answers share each decode worker.",
+    Cause.KV_MEMORY_FULL: "The {pool} workers' KV memory is full.",
+    Cause.BUDGET: "The {pool} pool is too small, and the budget allows no more.",
+    Cause.NO_GPUS: "The {pool} pool is too small, and the cluster has no room for its pods.",
+    Cause.SLOW_DECODE_STEP: "Even with little load, a decode step outlasts the ITL target.",
+    Cause.BUSY_ROUTER: "The routers are slow to take requests in.",
+    Cause.FAILING_WORKERS: "Workers fail, or leave in mid-request.",
+    Cause.NO_METRICS: "There are no metrics to judge by.",
+}
+
+_ADVICE = {
+    Cause.NONE: "Nothing needs to change.",
+    Cause.PREFILL_QUEUEING: "Add prefill replicas. {grow}",
+    Cause.LONG_PROMPTS: (
+        "More replicas will not help. Share a prefix, by putting what repeats at the start of each prompt, or"
+        " send less. Else give each worker more GPUs with prefill.gpus, or leave long prompts unjudged with"
+        " slo.ttft.maxPromptTokens."
+    ),
+    Cause.COLD_PREFIX_CACHE: (
+        "It passes as the cache fills. Keep workers, and so their caches, with prefill.minReplicas"
+        " or a longer"
+        " scaling.scaleDownDelay, and send the common prefixes once after a rollout."
+    ),
+    Cause.THRASHING_PREFIX_CACHE: (
+        "Give the prefix cache more room: raise engine.kvCacheTokens or prefill.gpus, or prefill.minReplicas,"
+        " since routing joins the workers' caches. Or use fewer different prefixes."
+    ),
+    Cause.COLD_MODEL: "{warm} A start takes about {start}, and model.cache saves it the download.",
+    Cause.SLOW_TRANSFER: (
+        "More replicas will not help. Give the pools a faster network, or place them on the same"
+        " nodes. A shared"
+        " prefix is sent only once, and each of a worker's GPUs sends its own share."
+    ),
+    Cause.LARGE_DECODE_BATCH: "Add decode replicas, so that each batch is smaller. {grow}",
+    Cause.KV_MEMORY_FULL: (
+        "Raise engine.kvCacheTokens or {pool}.gpus, shorten the contexts, or add {pool} replicas. {grow}"
+    ),
+    Cause.BUDGET: "Raise {budget}, or loosen the targets.",
+    Cause.NO_GPUS: (
+        "Add nodes with free GPUs, or free some. If there are such nodes, check the quota, and the"
+        " selectors and"
+        " tolerations in {pool}.template."
+    ),
+    Cause.SLOW_DECODE_STEP: (
+        "More replicas will not help. Use faster GPUs, more for each worker with decode.gpus, or a"
+        " smaller model."
+        " Or raise slo.itl.target."
+    ),
+    Cause.BUSY_ROUTER: "Raise router.replicas, or give the routers more CPU in router.template.",
+    Cause.FAILING_WORKERS: (
+        "Read the {pool} workers' logs. If they leave for scale-downs or drains, raise rollout.drainTimeout."
+    ),
+    Cause.NO_METRICS: "Have Prometheus scrape the pods, as the condition MetricsAvailable says.",
+}
+
+
+def advice(cause: Cause, role: Role, spec: Spec, pool: PoolDecision, ready: int, budget: str | None) -> str:
+    if sleepers := [f"{each}.minReplicas" for each in POOLS if not spec.pool(each).min_replicas]:
+        warm = f"Keep a worker warm: set {' and '.join(sleepers)} to 1."
+    else:
+        warm = "Wait for the workers. Against losing the last one, set decode.minReplicas to 2."
+    grow, start = _grow(role, spec, pool, ready), duration(pool.cold_start_s)
+    return _ADVICE[cause].format(pool=role, grow=grow, warm=warm, start=start, budget=budget)
+
+
+def _grow(role: Role, spec: Spec, pool: PoolDecision, ready: int) -> str:
+    if pool.reason is Reason.HELD:
+        return "The pool is held: raise the hold, or end it with `phasewise hold --release`."
+    if pool.reason is Reason.RECOMMEND_ONLY:
+        return f"The scaler advises {pool.advice}, and would act with scaling.mode: Auto."
+    if ready < pool.replicas:
+        starting = f"The scaler has asked for {pool.replicas - ready} more, due in about"
+        return f"{starting} {duration(pool.cold_start_s)}. To be ahead next time, set {role}.spareReplicas."
+    if pool.replicas >= spec.pool(role).max_replicas:
+        return f"Raise {role}.maxReplicas, which is {spec.pool(role).max_replicas}."
+    return f"The scaler adds headroom as misses come. To have it now, raise {role}.minReplicas."

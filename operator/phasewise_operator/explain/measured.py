@@ -1,0 +1,67 @@
+"""The figures of the sheet."""
+
+import math
+from collections.abc import Sequence
+
+from phasewise_operator.explain.fields import Ceiling, Measured, StageTime
+from phasewise_operator.explain.window import RECENT_S, Window
+from phasewise_operator.overrides import timestamp
+from phasewise_operator.scaler.history import History
+from phasewise_operator.scaler.verdicts import tally
+from phasewise_operator.spec import Targets
+from phasewise_wire import metrics
+from phasewise_wire.latencies import Latencies, merged, percentile_s
+from phasewise_wire.metrics import Metric, Prefix, Slo
+from phasewise_wire.roles import Role
+
+_VERDICTS = {True: "Met", False: "Missed", None: "Unknown"}
+
+
+def measure(
+    history: History, latencies: Sequence[Latencies], targets: Targets, before: Measured | None, now: float
+) -> Measured | None:
+    """None without metrics. Figures that have not changed keep their time, so that idling writes nothing."""
+    if not history.seen(Role.ROUTER):
+        return None
+
+    def rate(metric: Metric, *labels: str) -> float:
+        return history.rate(Role.ROUTER, metric.key(*labels), RECENT_S)
+
+    prompts, decoded = sum(rate(metrics.SERVED_TOKENS, each) for each in Prefix), rate(metrics.DECODED_TOKENS)
+    stages = Window(history, RECENT_S, now).stage_means()
+    measured = Measured(
+        time=before.time if before else timestamp(now),
+        ceilings=[_ceiling(history, latencies, targets, slo, now) for slo in Slo],
+        stages=[StageTime(name=stage, seconds=round(seconds, 4)) for stage, seconds in stages.items()],
+        requests_per_second=_rounded(rate(metrics.REQUESTS)),
+        prompt_tokens_per_second=_rounded(prompts),
+        output_tokens_per_second=_rounded(decoded + rate(metrics.FIRST_TOKENS)),
+        user_prompt_tokens_per_second=_quotient(prompts, rate(metrics.TTFT)),
+        user_output_tokens_per_second=_quotient(decoded, rate(metrics.TOKEN_GAP)),
+        cached_share=_quotient(rate(metrics.SERVED_TOKENS, Prefix.CACHED), prompts),
+    )
+    return measured if measured == before else measured.model_copy(update={"time": timestamp(now)})
+
+
+def _ceiling(
+    history: History, latencies: Sequence[Latencies], targets: Targets, slo: Slo, now: float
+) -> Ceiling:
+    judged, missed, met = tally(history, targets, slo, now)
+    bins = merged(each.bins.get(slo, {}) for each in latencies)
+    seconds = percentile_s(bins, targets.of(slo).percentile) if judged else None
+    return Ceiling(
+        name=slo,
+        requests=round(judged),
+        attainment=round(max(1 - missed / judged, 0), 6) if judged else None,
+        seconds=_rounded(seconds) if seconds and seconds < math.inf else None,
+        unanswered=seconds == math.inf or None,
+        verdict=_VERDICTS[met],
+    )
+
+
+def _quotient(part: float, whole: float) -> float | None:
+    return _rounded(part / whole) if whole else None
+
+
+def _rounded(figure: float) -> float:
+    return float(f"{figure:.3g}")

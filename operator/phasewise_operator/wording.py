@@ -1,0 +1,24 @@
+"""Figures as people read them."""
+
+
+def duration(seconds: float) -> str:
+    """With three digits, in the unit that suits it."""
+    for unit, size, below in (("ms", 0.001, 0.9995), ("s", 1, 119.5), ("min", 60, 7170)):
+        if abs(seconds) < below:
+            return f"{figure(seconds / size)} {unit}"
+    return f"{figure(seconds / 3600)} h"
+
+
+def figure(number: float) -> str:
+    """With three digits, or whole if it has more."""
+    if abs(number) >= 99.95:
+        return f"{number:,.0f}"
+    return f"{number:.3g}" if abs(number) >= 0.001 else "0"
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{figure(count / scale)} {unit}"
+    return f"{count:.0f} B"

@@ -1,0 +1,301 @@
+"""The chart's Grafana dashboard. `make generate` writes it."""
+
+from typing import Any
+
+OURS = 'phasewise_namespace="$namespace",phasewise_service="$service"'
+_SOURCE = {"type": "prometheus", "uid": "${datasource}"}
+_COLUMNS = 24
+
+
+def series(name: str, labels: str = "") -> str:
+    return f"phasewise_{name}{{{OURS}{labels and ','}{labels}}}"
+
+
+def rate(name: str, labels: str = "", by: str = "") -> str:
+    return f"sum {f'by ({by}) ' * bool(by)}(rate({series(name, labels)}[$__rate_interval]))"
+
+
+def share(part: str, whole: str) -> str:
+    """With no traffic it has no point, where a plain quotient would be NaN."""
+    return f"{part} / ({whole} > 0)"
+
+
+def percentiles(slo: str) -> dict[str, str]:
+    buckets = rate(f"router_{slo}_seconds_bucket", by="le")
+    return {f"p{rank}": f"histogram_quantile({rank / 100}, {buckets}) > 0" for rank in (50, 95, 99)}
+
+
+def target(slo: str) -> dict[str, str]:
+    return {"target": f"max({series('router_slo_target_seconds', f'slo={slo!r}')})"}
+
+
+def attainment(slo: str) -> dict[str, str]:
+    missed, judged = (
+        f"sum(increase({series(f'router_slo_{name}_total', f'slo={slo!r}')}[$__range]))"
+        for name in ("misses", "judged")
+    )
+    return {slo: f"1 - {share(missed, judged)}"}
+
+
+def replicas(pool: str) -> dict[str, str]:
+    kinds = "ready", "desired", "recommended"
+    return {kind: f"max({series(f'scaler_{kind}_replicas', f'pool={pool!r}')})" for kind in kinds}
+
+
+def decode_steps(name: str) -> str:
+    return rate(f"worker_{name}_total", 'phasewise_role="decode",phase="decode"')
+
+
+def chart(
+    title: str, unit: str, queries: dict[str, str], about: str, stacked: bool = False
+) -> dict[str, Any]:
+    style = {
+        "fillOpacity": 60 if stacked else 0,
+        "stacking": {"mode": "normal" if stacked else "none"},
+        "showPoints": "never",
+    }
+    dashed = [
+        {"id": "custom.lineStyle", "value": {"fill": "dash", "dash": [10, 10]}},
+        {"id": "color", "value": {"mode": "fixed", "fixedColor": "red"}},
+    ]
+    limits = [{"matcher": {"id": "byRegexp", "options": "target|limit"}, "properties": dashed}]
+    config = {"defaults": {"unit": unit, "min": 0, "custom": style}, "overrides": limits}
+    return _panel("timeseries", title, queries, about) | {
+        "fieldConfig": config,
+        "options": {"tooltip": {"mode": "multi", "sort": "desc"}},
+    }
+
+
+def figure(title: str, unit: str, queries: dict[str, str], about: str, text: str = "value") -> dict[str, Any]:
+    panel = _panel("stat", title, queries, about, instant=True)
+    options = {
+        "textMode": text,
+        "colorMode": "none",
+        "graphMode": "none",
+        "reduceOptions": {"calcs": ["lastNotNull"]},
+    }
+    return panel | {"fieldConfig": {"defaults": {"unit": unit}, "overrides": []}, "options": options}
+
+
+def _panel(
+    kind: str, title: str, queries: dict[str, str], about: str, instant: bool = False
+) -> dict[str, Any]:
+    targets = [
+        {"refId": chr(ord("A") + index), "expr": query, "legendFormat": legend, "instant": instant}
+        for index, (legend, query) in enumerate(queries.items())
+    ]
+    return {"type": kind, "title": title, "description": about, "datasource": _SOURCE, "targets": targets}
+
+
+def rows() -> list[tuple[str, list[dict[str, Any]]]]:
+    misses, judged = "router_slo_misses_total", "router_slo_judged_total"
+    allowed = f"max by (slo) ({series('router_slo_allowed_miss_ratio')})"
+    stages = rate("router_stage_seconds_sum", by="stage")
+    completed = rate("router_responses_total", 'outcome="completed"')
+    blocks = [
+        f"sum by (phasewise_role) ({series('worker_kv_blocks', each)})" for each in ('state="used"', "")
+    ]
+    prompts = rate("router_served_prompt_tokens_total")
+    return [
+        (
+            "",
+            [
+                figure(
+                    "Slow phase and cause",
+                    "none",
+                    {"{{phase}}: {{cause}}": f"max by (phase, cause) ({series('scaler_diagnosis')})"},
+                    "As `phasewise explain` gives them.",
+                    "name",
+                ),
+                figure("TTFT attainment", "percentunit", attainment("ttft"), "Over the time that is shown."),
+                figure("ITL attainment", "percentunit", attainment("itl"), "Over the time that is shown."),
+                figure(
+                    "Ready workers",
+                    "none",
+                    {"{{pool}}": f"max by (pool) ({series('scaler_ready_replicas')})"},
+                    "Of each pool.",
+                    "value_and_name",
+                ),
+            ],
+        ),
+        (
+            "Ceilings",
+            [
+                chart(
+                    "TTFT",
+                    "s",
+                    percentiles("ttft") | target("ttft"),
+                    "Set by prefill, and by the wait for it.",
+                ),
+                chart(
+                    "ITL", "s", percentiles("itl") | target("itl"), "A request's mean time between tokens."
+                ),
+                chart(
+                    "Burn rate",
+                    "none",
+                    {
+                        "{{slo}}": f"{share(rate(misses, by='slo'), rate(judged, by='slo'))} / {allowed}",
+                        "limit": "vector(1)",
+                    },
+                    "Misses, over those that the percentile allows. Above 1, the target is missed.",
+                ),
+            ],
+        ),
+        (
+            "Where the time goes",
+            [
+                chart(
+                    "Mean time in each stage",
+                    "s",
+                    {"{{stage}}": f"{stages} / on () group_left () ({completed} > 0)"},
+                    "Of completed requests. The stages add up to the end-to-end time.",
+                    stacked=True,
+                ),
+                chart(
+                    "Misses, by the stage that took the time",
+                    "reqps",
+                    {"{{slo}}: {{stage}}": rate(misses, by="slo, stage")},
+                    "Replicas cure only the queues and decode.",
+                    stacked=True,
+                ),
+                chart(
+                    "Requests, by outcome",
+                    "reqps",
+                    {"{{outcome}}": rate("router_responses_total", by="outcome")},
+                    "Refused and failed ones are misses.",
+                    stacked=True,
+                ),
+            ],
+        ),
+        (
+            "Pools",
+            [
+                chart(
+                    "Prefill replicas", "none", replicas("prefill"), "Recommended is the size with no hold."
+                ),
+                chart("Decode replicas", "none", replicas("decode"), "Recommended is the size with no hold."),
+                chart(
+                    "Queued in the routers",
+                    "none",
+                    {"{{pool}}": f"sum by (pool) ({series('router_queued_requests')})"},
+                    "Requests that wait for each pool.",
+                ),
+            ],
+        ),
+        (
+            "Throughput",
+            [
+                chart(
+                    "Prompt tokens a second, for the system",
+                    "short",
+                    {"{{prefix}}": rate("router_served_prompt_tokens_total", by="prefix")},
+                    "Lost ones began an earlier prompt, and were computed again: a cold or thrashing cache.",
+                    stacked=True,
+                ),
+                chart(
+                    "Output tokens a second, for the system",
+                    "short",
+                    {
+                        "output": (
+                            f"{rate('router_decoded_tokens_total')} + {rate('router_first_tokens_total')}"
+                        )
+                    },
+                    "A larger batch raises this, and lowers each user's.",
+                ),
+                chart(
+                    "Prompt tokens a second, for one user",
+                    "short",
+                    {"prompt": share(prompts, rate("router_ttft_seconds_sum"))},
+                    "Prompt tokens over TTFT.",
+                ),
+                chart(
+                    "Output tokens a second, for one user",
+                    "short",
+                    {
+                        "output": share(
+                            rate("router_decoded_tokens_total"), rate("router_token_gap_seconds_sum")
+                        )
+                    },
+                    "One over the mean gap between tokens.",
+                ),
+            ],
+        ),
+        (
+            "Workers",
+            [
+                chart(
+                    "Decode batch",
+                    "none",
+                    {"answers in a step": share(decode_steps("step_tokens"), decode_steps("steps"))},
+                    "ITL grows with it.",
+                ),
+                chart(
+                    "KV memory in use",
+                    "percentunit",
+                    {"{{phasewise_role}}": share(*blocks)},
+                    "Blocks that only cache a prefix count as free.",
+                ),
+                chart(
+                    "KV transfer",
+                    "Bps",
+                    {"received by decode": rate("worker_kv_transfer_bytes_total", 'phasewise_role="decode"')},
+                    "Simulated workers count only their digests.",
+                ),
+                chart(
+                    "Detours",
+                    "reqps",
+                    {
+                        "prompts on decode": rate("router_prefills_on_decode_total"),
+                        "moved": rate("router_migrations_total"),
+                        "preempted": rate("worker_preemptions_total"),
+                    },
+                    "Requests that did not take the usual way.",
+                ),
+            ],
+        ),
+    ]
+
+
+def dashboard() -> dict[str, Any]:
+    panels, top = [], 0
+    for title, row in rows():
+        if title:
+            panels.append(
+                {"type": "row", "title": title, "gridPos": {"x": 0, "y": top, "w": _COLUMNS, "h": 1}}
+            )
+        width, height = _COLUMNS // len(row), 4 if row[0]["type"] == "stat" else 8
+        top += bool(title)
+        panels += [
+            each | {"gridPos": {"x": index * width, "y": top, "w": width, "h": height}}
+            for index, each in enumerate(row)
+        ]
+        top += height
+    namespace = OURS.partition(",")[0]
+    choices = {
+        "namespace": "label_values(phasewise_uptime_seconds, phasewise_namespace)",
+        "service": f"label_values(phasewise_uptime_seconds{{{namespace}}}, phasewise_service)",
+    }
+    variables = [{"name": "datasource", "label": "Prometheus", "type": "datasource", "query": "prometheus"}]
+    variables += [
+        {
+            "name": name,
+            "label": name.capitalize(),
+            "type": "query",
+            "datasource": _SOURCE,
+            "query": query,
+            "refresh": 2,
+            "sort": 1,
+        }
+        for name, query in choices.items()
+    ]
+    return {
+        "uid": "phasewise",
+        "title": "Phasewise",
+        "tags": ["phasewise"],
+        "schemaVersion": 39,
+        "graphTooltip": 1,
+        "refresh": "30s",
+        "time": {"from": "now-1h", "to": "now"},
+        "templating": {"list": variables},
+        "panels": [each | {"id": number} for number, each in enumerate(panels, 1)],
+    }

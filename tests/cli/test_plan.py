@@ -1,0 +1,113 @@
+import json
+import random
+
+import pytest
+import transformers
+
+from phasewise_cli.plan.inputs import model_bytes
+from phasewise_engine.architecture import parse_architecture
+from tests.support.cli import as_json, invoke
+from tests.support.resources import SIMULATED, resource
+
+EXAMPLE = (
+    "--input-tokens=12000",
+    "--output-tokens=600",
+    "--prefill-rate=1500",
+    "--decode-rate=30",
+    "--queue=0.5s",
+)
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128_256,
+    "max_position_embeddings": 131_072,
+}
+
+
+def checks(plan):
+    return {check["name"]: check["ok"] for check in plan["checks"]}
+
+
+def test_the_budget_adds_up_and_each_speed_changes_only_its_own_phase():
+    plan = as_json("plan", *EXAMPLE)
+    assert (plan["ttftSeconds"], plan["e2eSeconds"]) == pytest.approx((8.5, 28.5), abs=0.1)
+    for flag, phase, kept in (
+        ("--prefill-rate=3000", "prefill", "itl"),
+        ("--decode-rate=60", "decode", "ttft"),
+    ):
+        faster = as_json("plan", *EXAMPLE, flag)
+        assert faster["stageSeconds"] == pytest.approx(plan["doubled"][phase]["stageSeconds"])
+        assert faster[f"{kept}Seconds"] == plan[f"{kept}Seconds"]
+    rows = [" ".join(line.split()) for line in invoke("plan", *EXAMPLE).output.splitlines()]
+    assert {"prefill 8 s 4 s 8 s", "decode 20 s 20 s 9.98 s", "TTFT 8.5 s 4.5 s 8.5 s"} <= set(rows)
+
+
+@pytest.mark.parametrize(("rate", "prompt", "answer"), [(12, 2000, 300), (30, 300, 400), (2, 9000, 200)])
+def test_its_sizes_hold_in_the_simulator_and_are_near_the_best(tmp_path, rate, prompt, answer):
+    lengths = f"--input-tokens={prompt}", f"--output-tokens={answer}"
+    plan = as_json(
+        "plan", *lengths, f"--rate={rate}", "--profile=h100x2-llama-70b", "--ttft=1.5s", "--itl=40ms"
+    )
+    gaps, at = random.Random(0), 0.0
+    rows = [f"{(at := at + gaps.expovariate(rate))},{prompt},{answer}" for _ in range(600 * rate)]
+    (tmp_path / "trace.csv").write_text("\n".join(["time,input,output", *rows]))
+
+    def simulated(policy, **pools):
+        (tmp_path / "s.json").write_text(json.dumps(resource(engine=SIMULATED, **pools)))
+        flags = f"--file={tmp_path / 's.json'}", f"--trace={tmp_path / 'trace.csv'}", f"--policy={policy}"
+        return as_json("simulate", *flags, "--no-lend")["policies"][policy]
+
+    sizes = {role: pool["replicas"] for role, pool in plan["pools"].items()}
+    planned = simulated("fixed", **{role: {"minReplicas": n, "maxReplicas": n} for role, n in sizes.items()})
+    best = simulated("fixed", prefill={"maxReplicas": 16}, decode={"maxReplicas": 16})
+    assert planned["sloMet"]
+    assert planned["replicaHours"] <= best["replicaHours"] * (1 + 1.01 / (sum(sizes.values()) - 1))
+
+
+def test_weights_are_counted_as_transformers_counts_them(tiny_model):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+    matrices = sum(each.numel() for each in model.parameters() if each.dim() == 2)
+    config = json.loads((tiny_model / "config.json").read_text())
+    assert model_bytes(parse_architecture(config), 4)[0] == 4 * matrices
+
+
+@pytest.mark.parametrize(
+    ("flags", "weights", "kv", "network"),
+    [
+        (["--gpu-memory=80GB", "--kv-bandwidth=25Gbps"], True, True, True),
+        (["--gpu-memory=16GB"], False, False, None),
+        (["--gpu-memory=16GB", "--gpus=2"], True, True, None),
+        (["--gpu-memory=18GiB"], True, False, None),
+        (["--kv-bandwidth=1Gbps"], None, None, False),
+    ],
+)
+def test_memory_and_the_network_are_checked(tmp_path, flags, weights, kv, network):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    result = invoke("plan", *EXAMPLE, f"--model={tmp_path}", *flags, "--json")
+    assert checks(json.loads(result.output)) == {"weights": weights, "kv": kv, "network": network}
+    assert result.exit_code == (False in (weights, kv, network))
+
+
+def test_a_target_that_no_size_meets_fails_and_a_cached_prefix_mends_it():
+    assert checks(as_json("plan", *EXAMPLE, "--rate=1", "--ttft=2s", "--itl=50ms"))["ttft"] is False
+    assert checks(as_json("plan", *EXAMPLE, "--rate=1", "--ttft=2s", "--cached-tokens=11000"))["ttft"] is True
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (EXAMPLE[:3], "--decode-rate"),
+        ([*EXAMPLE, "--prefill-rate=nan"], "--prefill-rate"),
+        ([*EXAMPLE, "--decode-rate=0"], "--decode-rate"),
+        ([*EXAMPLE, "--cached-tokens=12000"], "--cached-tokens"),
+        ([*EXAMPLE, "--gpu-memory=lots"], "80GB"),
+        ([*EXAMPLE, "--model=meta/llama"], "hf://"),
+    ],
+)
+def test_bad_input_is_named(flags, named):
+    result = invoke("plan", *flags)
+    assert (bool(result.exit_code), named in result.output) == (True, True)

@@ -1,0 +1,79 @@
+"""The chart's alert rules and dashboard. e2e/test_explain.py runs their queries on live metrics."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from phasewise_wire import metrics
+from tests.control.test_chart import CHART, render
+from tests.support.files import ROOT, program
+
+RULES = CHART / "files/alerts.yaml"
+ALERTS = [rule for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"] if "alert" in rule]
+KNOWN = "--api-versions=monitoring.coreos.com/v1/PrometheusRule"
+
+
+def promtool(*arguments):
+    result = subprocess.run([program("promtool"), *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_each_alert_fires_when_it_should_and_only_then():
+    cases = ROOT / "tests/control/alerts_test.yaml"
+    promtool("test", "rules", cases)
+    assert all(f'alertname="{rule["alert"]}"' in cases.read_text() for rule in ALERTS)
+
+
+@pytest.mark.parametrize("rule", ALERTS, ids=lambda rule: rule["alert"])
+def test_each_alert_has_a_runbook_and_is_in_the_docs(rule):
+    assert rule["annotations"]["summary"]
+    assert rule["annotations"]["runbook"]
+    assert f"`{rule['alert']}`" in (ROOT / "docs/alerts.md").read_text()
+
+
+def test_rules_and_panels_name_only_metrics_that_exist():
+    text = RULES.read_text() + (CHART / "files/dashboard.json").read_text()
+    named = {
+        re.sub("_(bucket|sum)$", "", each)
+        for each in re.findall(r"phasewise_(?:router|worker|scaler|operator)_\w+", text)
+    }
+    assert named <= {metric.name for metric in metrics.ALL}
+
+
+def test_the_bundled_prometheus_loads_the_rules_for_this_installs_operator(tmp_path):
+    objects = render({"prometheus": {"bundled": {"alertmanagers": ["alertmanager.ops:9093"]}}})
+    files = objects["ConfigMap", "pw-phasewise-prometheus"]["data"]
+    (tmp_path / "alerts.yaml").write_text(files["alerts.yaml"])
+    config = yaml.safe_load(files["prometheus.yml"]) | {"scrape_configs": []}  # Debian's has no discovery
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+    promtool("check", "config", tmp_path / "prometheus.yml")
+    assert 'lease="ops/pw-phasewise-operator"' in files["alerts.yaml"]
+    assert config["rule_files"] == ["alerts.yaml"]
+    assert ("PrometheusRule", "pw-phasewise") not in objects
+
+
+def test_your_prometheus_gets_a_rule_with_its_label_and_grafana_the_dashboard():
+    values = {"prometheus": {"url": "http://mine"}, "podMonitor": {"labels": {"release": "stack"}}}
+    objects = render(values, KNOWN)
+    rule, dashboard = (
+        objects["PrometheusRule", "pw-phasewise"],
+        objects["ConfigMap", "pw-phasewise-dashboard"],
+    )
+    assert (rule["metadata"]["labels"]["release"], dashboard["metadata"]["labels"]["grafana_dashboard"]) == (
+        "stack",
+        "1",
+    )
+    assert rule["spec"]["groups"][0]["rules"][-1] == ALERTS[-1]
+    assert json.loads(dashboard["data"]["phasewise.json"]) == json.loads(
+        (CHART / "files/dashboard.json").read_text()
+    )
+    off = render(values | {"alerts": {"enabled": False}, "dashboard": {"enabled": False}}, KNOWN)
+    assert not [key for key in off if key[0] in ("PrometheusRule", "ConfigMap")]
+
+
+def test_values_from_before_these_existed_get_both():
+    objects = render({"prometheus": {"url": "http://mine"}, "alerts": None, "dashboard": None}, KNOWN)
+    assert {("PrometheusRule", "pw-phasewise"), ("ConfigMap", "pw-phasewise-dashboard")} <= objects.keys()
