@@ -5,7 +5,7 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 # Programs that e2e/install-tools has fetched come before the system's.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: help install demo lint test e2e bench bench-cluster bench-faults bench-operator chaos fuzz generate constraints images
+.PHONY: help install demo lint test e2e bench bench-generators bench-cluster bench-faults bench-operator chaos fuzz generate constraints images
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -42,6 +42,10 @@ bench: install ## Measure the data path against vLLM, llama.cpp and plain TCP. T
 	if [ -n "$(TRACE)" ]; then $(BIN)/python -m benchmarks.prefix_routing "$(TRACE)" || short=1; \
 	else echo "Prefix routing is not measured: set TRACE to mooncake_conversation_trace.jsonl"; fi; \
 	test -z "$$short"
+
+bench-generators: install ## Compare `phasewise bench` with aiperf and with the router's histograms
+	test -x .peers/aiperf/bin/aiperf || { $(PYTHON) -m venv .peers/aiperf && .peers/aiperf/bin/pip install --quiet aiperf==0.13.0; }
+	$(BIN)/python -m benchmarks.load_generators
 
 bench-cluster: install ## Scale through a swinging load on a real cluster, and compare with `simulate`
 	E2E_TESTS=benchmarks/cluster_swing.py e2e/run --capture=no

@@ -1,9 +1,11 @@
 """Text for a terminal."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 
 WIDTH = 100
+_NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 def table(rows: Sequence[Sequence[str]], numbers: Sequence[int] = ()) -> list[str]:
@@ -20,14 +22,11 @@ def table(rows: Sequence[Sequence[str]], numbers: Sequence[int] = ()) -> list[st
 
 def wrapped(text: str, first: str = "") -> list[str]:
     """`first` begins the first line, and the others are indented as far."""
-    return textwrap.wrap(
-        text,
-        WIDTH,
-        initial_indent=first,
-        subsequent_indent=" " * len(first),
-        break_long_words=False,
-        break_on_hyphens=False,
+    wrapper = textwrap.TextWrapper(
+        WIDTH, first, " " * len(first), break_long_words=False, break_on_hyphens=False
     )
+    joined = re.sub(r"(?<=\d) (?=(ms|s|min|h)\b)", _NO_BREAK, text)
+    return [line.replace(_NO_BREAK, " ") for line in wrapper.wrap(joined)]
 
 
 def printable(lines: Sequence[str]) -> str:

@@ -98,6 +98,7 @@ class Api:
                 web.get("/v1/models", self._models),
                 probe("/healthz", lambda: True),
                 probe("/readyz", self.ready),
+                probe("/health", self.ready),
             ]
         )
         return app
@@ -106,7 +107,7 @@ class Api:
     async def _front_door(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             with self._connections.busy(request.transport):
-                if self._limits.keys and request.path not in ("/healthz", "/readyz"):
+                if self._limits.keys and request.path not in ("/healthz", "/readyz", "/health"):
                     self._limits.keys.check(request.headers.get("Authorization", ""))
                 return await handler(request)
         except ApiError as error:

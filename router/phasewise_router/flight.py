@@ -14,7 +14,7 @@ from phasewise_router.meters import RouterMeters
 from phasewise_router.prompts import Prepared
 from phasewise_router.revision import Revision
 from phasewise_router.timing import Record
-from phasewise_wire.logs import REQUEST_LOG, fields
+from phasewise_wire.logs import fields
 from phasewise_wire.metrics import Detour
 from phasewise_wire.pace import PATIENCE
 from phasewise_wire.roles import Role
@@ -22,7 +22,7 @@ from phasewise_wire.settings import RouterSettings
 from phasewise_wire.tokens import FinishReason, finish_reason
 from phasewise_wire.worker_pb2 import Event, Submit
 
-log = logging.getLogger(REQUEST_LOG)
+log = logging.getLogger(__name__)
 
 _SETTLE_S = 0.1  # workers often die together, and a retry should not pick the next of them
 

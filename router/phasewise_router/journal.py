@@ -14,14 +14,15 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from phasewise_router.errors import ApiError
 from phasewise_router.timing import Record, timings
-from phasewise_wire.logs import REQUEST_LOG, Detached, fields
+from phasewise_wire.logs import detached_logging, fields
 from phasewise_wire.metrics import Outcome
 from phasewise_wire.roles import Identity
 
 if TYPE_CHECKING:
     from phasewise_router.traces import Traces
 
-log = logging.getLogger(REQUEST_LOG)
+log = logging.getLogger(__name__)
+logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it would quote a bad tracestate
 
 REQUEST_ID = "X-Request-Id"
 _USABLE_ID = re.compile(r"[-A-Za-z0-9_.:=+/@]{1,128}")
@@ -78,9 +79,7 @@ class Journal:
 def open_journal(identity: Identity, logs: bool) -> Iterator[Journal]:
     """Traces are exported if OpenTelemetry's usual variables name a collector."""
     with ExitStack() as exits:
-        log.propagate = False
-        log.addHandler(handler := Detached())
-        exits.callback(handler.close)
+        exits.enter_context(detached_logging())
         traces = None
         if any(map(os.environ.get, _ENDPOINT_VARIABLES)) and os.environ.get("OTEL_TRACES_EXPORTER") != "none":
             from phasewise_router.traces import Traces

@@ -56,6 +56,7 @@ class Generation:
     stream: bool
     include_usage: bool
     cache_salt: bytes = b""  # a digest
+    continuous_usage: bool = False
     include_timings: bool = False
 
 
@@ -75,6 +76,7 @@ def _known(shape: type[BaseModel], fields: dict[str, Any]) -> dict[str, Any]:
 
 class _StreamOptions(_Strict):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _Message(_Strict):
@@ -166,6 +168,7 @@ def parse_request(body: bytes, chat: bool, model_name: str) -> Generation:
         stream=given.stream,
         include_usage=bool(given.stream_options and given.stream_options.include_usage),
         cache_salt=_digest(given.cache_salt) if given.cache_salt else b"",
+        continuous_usage=bool(given.stream_options and given.stream_options.continuous_usage_stats),
         include_timings=given.include_timings,
     )
 

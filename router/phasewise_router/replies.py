@@ -23,6 +23,7 @@ class Reply:
         """With `timed`, the whole reply or its last event has the timings."""
         self._timed = timed or request.include_timings
         self._ends_with_usage = request.stream and request.include_usage
+        self._counts_always = self._ends_with_usage and request.continuous_usage
         self._chat = request.messages is not None
         self._record = record
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
@@ -45,7 +46,7 @@ class Reply:
         return event(self._with_choice(delta, {"delta": {"role": "assistant", "content": delta.text}}))
 
     def next_event(self, delta: Delta) -> bytes:
-        if delta.finish_reason:
+        if delta.finish_reason or self._counts_always:
             return self._event(delta)
         before, after = self._around_text
         return before + orjson.dumps(delta.text) + after
@@ -66,16 +67,18 @@ class Reply:
         content = for_chat if self._chat else {"text": delta.text}
         choice = {"index": 0, **content, "logprobs": None, "finish_reason": delta.finish_reason}
         is_last = delta.finish_reason and not self._ends_with_usage
-        return {**self._head, "choices": [choice], **(self._timings() if is_last else {})}
+        usage = {"usage": self._usage()} if self._counts_always else {}
+        return {**self._head, "choices": [choice], **usage, **(self._timings() if is_last else {})}
 
     def _timings(self) -> dict[str, Any]:
         return {"timings": timings(self._record, time.monotonic())} if self._timed else {}
 
     def _usage(self) -> dict[str, Any]:
         record = self._record
+        tokens = record.answer_tokens or record.output_tokens
         return {
             "prompt_tokens": record.prompt_tokens,
-            "completion_tokens": record.answer_tokens,
-            "total_tokens": record.prompt_tokens + record.answer_tokens,
+            "completion_tokens": tokens,
+            "total_tokens": record.prompt_tokens + tokens,
             "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
         }

@@ -80,6 +80,7 @@ async def test_the_exit_status_gates_on_targets_and_on_known_answers(tmp_path):
         assert (status, "question 1 of q.yaml got the wrong answer" in output) == (1, True)
         output, status = await bench(*flags, "--ttft=1h", "--itl=1ms", "--gate")
         assert (status, "the SLO is missed" in output) == (1, True)
+        assert (await bench(*flags, "--output-tokens=1", "--itl=1h", "--gate"))[1] == 1  # it was not measured
 
 
 async def test_a_sweep_doubles_the_load_marks_the_slo_and_draws_the_curve(tmp_path):

@@ -105,6 +105,7 @@ def test_a_target_that_no_size_meets_fails_and_a_cached_prefix_mends_it():
         ([*EXAMPLE, "--decode-rate=0"], "--decode-rate"),
         ([*EXAMPLE, "--cached-tokens=12000"], "--cached-tokens"),
         ([*EXAMPLE, "--gpu-memory=lots"], "80GB"),
+        ([*EXAMPLE, "--gpu-memory=80GB"], "--weights"),
         ([*EXAMPLE, "--model=meta/llama"], "hf://"),
     ],
 )

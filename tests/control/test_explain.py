@@ -39,7 +39,11 @@ class Watched:
             own = {role: {metrics.UPTIME.key(): self.now} for role in Role}
             own[Role.ROUTER] |= self.counters
             samples = tuple(Sample(role, role, "r", self.now, own[role]) for role in Role if scraped)
-            seen = Observation(Reading(samples), self.sizes, {role: frozenset([role]) for role in Role})
+            seen = Observation(
+                Reading(samples),
+                self.sizes,
+                {role: frozenset([role] * self.progress.ready[role]) for role in Role},
+            )
             decision, self.state = decide(self.state, seen, self.service.spec, self.now)
             self.sizes = {role: decision.pools[role].replicas for role in POOLS}
             scene = Scene(self.service.spec, self.state.history, decision, self.progress, self.now)
@@ -83,6 +87,7 @@ def test_the_cause_of_now_comes_before_a_larger_one_of_earlier_and_a_second_one_
         ({MISSES.key("ttft", "preparation"): 5}, "prefill", "busy_router"),
         ({MISSES.key("ttft", "prefill"): 5, RESPONSES.key("failed"): 5}, "prefill", "failing_workers"),
         ({MISSES.key("itl", "decode"): 5, metrics.MIGRATIONS.key("lost"): 5}, "decode", "failing_workers"),
+        ({MISSES.key("itl", "decode"): 5}, "decode", "no_metrics"),
         ({MISSES.key("ttft", "prefill"): 5}, "prefill", "long_prompts"),  # a router of an earlier release
         (QUEUEING | {metrics.SERVED_TOKENS.key("lost"): 9000}, "prefill", "cold_prefix_cache"),
     ],
@@ -96,6 +101,23 @@ def test_missing_metrics_never_read_as_health():
     watched = Watched()
     assert watched.run(30, QUEUEING, scraped=False).cause == "no_metrics"
     assert "no metrics" in watched.sheet()
+
+
+@pytest.mark.parametrize(
+    ("ready", "serving", "problems", "cause"),
+    [
+        ((1, 0, 0), True, {"rollout": Problem("CheckFailed", "It failed.")}, "none"),
+        ((0, 1, 1), False, {}, "no_router"),
+        ((1, 0, 0), False, {}, "cold_model"),
+    ],
+)
+def test_a_service_with_no_worker_or_no_router(ready, serving, problems, cause):
+    watched = Watched()
+    watched.progress = replace(
+        watched.progress, ready=dict(zip(Role, ready, strict=True)), serving=serving, problems=problems
+    )
+    first = watched.run(900)
+    assert (first.cause, watched.run(900)) == (cause, first)
 
 
 def test_a_pod_that_does_not_start_is_the_cause_and_its_words_cannot_steer_the_terminal():

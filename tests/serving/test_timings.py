@@ -71,6 +71,15 @@ async def test_a_stream_has_them_in_its_last_event(with_usage, tokens):
     assert not any("timings" in event for event in earlier)
 
 
+async def test_what_guidellm_asks_for_is_served():
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    async with stack() as running:
+        assert (await running.http.get("/health")).status == 200
+        async with running.post(prompt="hi", stop=None, stream=True, stream_options=options) as reply:
+            counts = [event["usage"]["completion_tokens"] async for event in events(reply)]
+    assert (counts[0] >= 1, counts, counts[-1]) == (True, sorted(counts), 16)
+
+
 async def test_every_reply_has_a_request_id_which_is_the_callers_if_that_is_usable():
     async with stack() as running:
 
@@ -186,7 +195,10 @@ def test_neither_a_dead_collector_nor_an_unread_log_holds_up_requests(tmp_path, 
         create = running.connect(router).completions.create
         for _ in range(200):  # twice what the pipe holds
             create(model="m", prompt="hi", max_tokens=1, timeout=30)
-        until(lambda: router.metric(metrics.RESPONSES, outcome="completed") == 200)
+        running.start("decode")  # which the router logs too
+        running.connect(router)
+        create(model="m", prompt="hi", max_tokens=1, timeout=30)
+        until(lambda: router.metric(metrics.RESPONSES, outcome="completed") == 201)
     os.close(unread), os.close(writing)
 
 

@@ -5,15 +5,14 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import orjson
 
 FORMAT_VARIABLE = "PHASEWISE_LOG_FORMAT"
 FORMATS = "auto", "json", "text"
-REQUEST_LOG = "phasewise_router.requests"
 _MOST_WAITING = 10_000
 
 
@@ -60,12 +59,22 @@ def start_logging(style: str | None = None, **identity: object) -> None:
         logging.getLogger(f"phasewise_{part}").setLevel(logging.INFO)
 
 
-class Detached(logging.Handler):
-    """Passes records to the root logger from a thread. If that stalls, lines are lost and nothing waits."""
+@contextmanager
+def detached_logging() -> Iterator[None]:
+    """Lines are written by a thread. If that stalls, they are lost and nothing waits."""
+    handlers = logging.root.handlers
+    logging.root.handlers = [detached := _Detached(handlers)]
+    try:
+        yield
+    finally:
+        detached.finish()
+        logging.root.handlers = handlers
 
-    def __init__(self) -> None:
+
+class _Detached(logging.Handler):
+    def __init__(self, handlers: list[logging.Handler]) -> None:
         super().__init__()
-        self.dropped = 0
+        self._handlers, self._dropped = handlers, 0
         self._waiting: queue.Queue[logging.LogRecord | None] = queue.Queue(_MOST_WAITING)
         self._writer = threading.Thread(target=self._write, name="log", daemon=True)
         self._writer.start()
@@ -74,20 +83,20 @@ class Detached(logging.Handler):
         try:
             self._waiting.put_nowait(record)
         except queue.Full:
-            self.dropped += 1
+            self._dropped += 1
 
-    def close(self) -> None:
+    def finish(self) -> None:
         with suppress(queue.Full):
             self._waiting.put(None, timeout=1)
         self._writer.join(1)
-        super().close()
 
     def _write(self) -> None:
         told = 0
         while record := self._waiting.get():
-            logging.root.handle(record)
-            if self.dropped > told and self._waiting.empty():
-                lost, told = self.dropped - told, self.dropped
+            for handler in self._handlers:
+                handler.handle(record)
+            if self._dropped > told and self._waiting.empty():
+                lost, told = self._dropped - told, self._dropped
                 logging.getLogger(__name__).warning("%d lines were dropped, as the log was not read", lost)
 
 

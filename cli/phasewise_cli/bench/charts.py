@@ -76,15 +76,20 @@ def _latencies(summary: Summary, run: Run) -> Figure:
         if target := summary[name]["targetSeconds"]:
             spread.axvline(scale * target, color=_BAD, linestyle="--", linewidth=1, label="Target")
             course.axhline(scale * target, color=_BAD, linestyle="--", linewidth=1)
-            spread.legend(loc="lower left", frameon=False)
         if run.warmup_s:
             course.axvspan(0, run.warmup_s, color="0.92", zorder=0, label="Warm-up")
-            course.legend(loc="lower right", frameon=False)
         spread.set(
             xlabel=f"{_NAMES[name]} ({unit})", ylabel="Requests within it (%)", xlim=(0, None), ylim=(0, 102)
         )
         course.set(xlabel="Sent at (s)", ylabel=f"{_NAMES[name]} ({unit})", xlim=(0, None))
         course.set_ylim(0, 1.05 * course.get_ylim()[1])
+    keys = {
+        label: handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    if keys:
+        figure.legend(keys.values(), keys, loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 

@@ -50,7 +50,7 @@ def summarize(run: Run, goals: Goals) -> Summary:
         "outputTokens": sum(result.output_tokens for result in good),
         **latencies,
         "attainment": inside / len(measured) if targets and measured else None,
-        "sloMet": bool(good) and False not in verdicts if targets else None,
+        "sloMet": bool(good) and all(verdicts) if targets else None,
         "throughput": _throughput(run, good),
         "stageSeconds": {name: statistics.fmean(each[name] for each in staged) for name in STAGES if staged},
         "check": _check(run),
@@ -104,14 +104,14 @@ def _latency(good: list[Result], name: str, failed: int, goals: Goals) -> Summar
 def _throughput(run: Run, good: list[Result]) -> Summary:
     """The system's rates are of all tokens that came between the warm-up and the end of the sending.
 
-    So the tail, when the load dwindles, is left out. A run that is short beside its requests is taken whole.
+    So the tail, when the load dwindles, is left out. A run that is shorter than a request is taken whole.
     """
     timed = [
         (each, each.arrival.at + (each.ttft or 0), each.arrival.at + (each.e2e or 0)) for each in run.results
     ]
     timed = [(each, first, last) for each, first, last in timed if not each.error]
     start, end = run.warmup_s, min(run.load.duration_s, run.stopped_at or math.inf)
-    if good and end - start < 2 * statistics.median(each.e2e or 0 for each in good):
+    if good and end - start < statistics.median(each.e2e or 0 for each in good):
         end = max(last for _, _, last in timed)
     prompts = outputs = requests = 0.0
     for each, first, last in timed:
@@ -156,6 +156,8 @@ def _warnings(run: Run, good: list[Result], lag_s: float) -> list[str]:
         told.append(
             f"Answers had {got / asked:.0%} of the tokens asked for, as the endpoint has no ignore_eos."
         )
+    if asked > len(good) and not any(each.itl is not None for each in good):
+        told.append("No answer had a second token, so there is no ITL, and no target for it can be met.")
     if run.stopped_at is not None:
         told.append("The run was interrupted. Requests that had not ended are left out, which flatters it.")
     return told

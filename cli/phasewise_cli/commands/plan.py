@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from phasewise_cli.commands.options import BANDWIDTH, DURATION, PERCENTILE, SIZE, Number
+from phasewise_cli.commands.options import BANDWIDTH, DURATION, PERCENTILE, SIZE, Number, refuse_given
 from phasewise_cli.errors import InputError
 from phasewise_cli.plan.inputs import ASSUMED_BATCH, Hardware, Workload, model_bytes, speeds_of
 from phasewise_engine.simulated.profiles import PROFILES
@@ -71,11 +71,15 @@ def plan(as_json: bool, **given: Any) -> None:
             raise click.BadParameter("must be above zero", param_hint=f"--{name}")
     weights, kv_bytes = _model_bytes(given["model"], given["dtype"]) if given["model"] else (None, None)
     weights, kv_bytes = given["weights"] or weights, given["kv_bytes_per_token"] or kv_bytes
+    if not given["gpu_memory"]:
+        refuse_given("no --gpu-memory", "gpus")
+    elif not weights:
+        raise click.UsageError("--gpu-memory needs the weights' size: give --model or --weights")
     hardware = Hardware(
         weights,
         kv_bytes or (profile.kv_bytes_per_token if profile else None),
         given["gpu_memory"] and given["gpu_memory"] * given["gpus"],
-        profile.kv_tokens if profile and not (weights or kv_bytes or given["gpu_memory"]) else None,
+        profile.kv_tokens if profile else None,
         given["kv_bandwidth"],
     )
     speeds = speeds_of(work, profile, given["prefill_rate"], given["decode_rate"], given["batch"])

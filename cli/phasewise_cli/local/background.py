@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from pathlib import Path
 from phasewise_cli.local.child import HOST, free_ports
 from phasewise_cli.local.state_dir import STATUS, TARGETS
 from phasewise_operator.signals.scrape import parse_series
+from phasewise_operator.signals.series import Series
 from phasewise_operator.status import Status
 from phasewise_wire.metrics import Metric
 
@@ -33,16 +34,16 @@ class LocalService:
 
     def total(self, role: str, metric: Metric, **labels: str) -> float:
         """A counter or gauge, summed over the role's processes."""
-        total = 0.0
+        return sum(x for _, has, x in self.series(role, [metric.name]) if labels.items() <= has.items())
+
+    def series(self, role: str, names: Container[str]) -> list[Series]:
+        found = []
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         for target in json.loads((self.state_dir / TARGETS).read_text()):
             if target["labels"]["process"].startswith(role):
                 with direct.open(f"http://{target['targets'][0]}/metrics", timeout=10) as reply:
-                    series = parse_series(reply.read().decode(), [metric.name])
-                total += sum(
-                    x for name, has, x in series if name == metric.name and labels.items() <= has.items()
-                )
-        return total
+                    found += parse_series(reply.read().decode(), names)
+        return found
 
 
 @contextmanager

@@ -98,11 +98,8 @@ class Clues:
             room = sum(self._window.gauges(Role.PREFILL, metrics.KV_CAPACITY))
             full = f"The prefill caches are full, at {room:,.0f} tokens, and {lost + new:,.0f} were computed."
             return Clue(Phase.PREFILL, Cause.THRASHING_PREFIX_CACHE, (reuse, full))
-        age_s = min(self._window.gauges(Role.PREFILL, metrics.UPTIME), default=0)
-        young = f"The newest prefill worker is {duration(age_s)} old, and the emptiest cache is"
-        return Clue(
-            Phase.PREFILL, Cause.COLD_PREFIX_CACHE, (reuse, f"{young} {min(fills, default=0):.0%} full.")
-        )
+        roomy = f"A prefill worker's cache is only {min(fills):.0%} full." if fills else ""
+        return Clue(Phase.PREFILL, Cause.COLD_PREFIX_CACHE, (reuse, roomy))
 
     def _transfer(self) -> Clue:
         skipped = self._count(metrics.DETOURS, Detour.SLOW_TRANSFER)
@@ -129,13 +126,10 @@ class Clues:
         return self._batch()
 
     def _decode(self) -> Clue:
-        step_s, batch = self._decode_step()
+        step_s, _ = self._decode_step()
         misses = self._count(metrics.MISSES, Slo.ITL, Stage.DECODE)
         if step_s > self._targets.itl.seconds:
-            if batch >= _SMALL_BATCH:
-                return self._batch()
-            alone = f"A decode step took {duration(step_s)}, with only {batch:.1f} answers in it."
-            return Clue(Phase.DECODE, Cause.SLOW_DECODE_STEP, (alone,))
+            return self._batch()
         if self._count(metrics.PREEMPTIONS, of=Role.DECODE) or self._is_full(Role.DECODE, "kv"):
             return self._kv(Role.DECODE)
         moved = sum(self._count(metrics.MIGRATIONS, cause) for cause in ("lost", "drained"))
@@ -154,6 +148,11 @@ class Clues:
 
     def _batch(self) -> Clue:
         (step_s, batch), full = self._decode_step(), self._full(Role.DECODE, "batch")
+        if not batch:
+            return Clue(Phase.DECODE, Cause.NO_METRICS, ("No decode step has been scraped.",))
+        if batch < _SMALL_BATCH and not full:
+            alone = f"A decode step took {duration(step_s)} on average, with only {batch:.1f} answers in it."
+            return Clue(Phase.DECODE, Cause.SLOW_DECODE_STEP, (alone,))
         context = ratio(*(self._decode_sum(each) for each in (metrics.STEP_CONTEXT, metrics.STEP_TOKENS)))
         most = max(self._window.gauges(Role.DECODE, metrics.MAX_BATCH), default=0)
         evidence = (

@@ -11,7 +11,7 @@ from phasewise_operator.scaler.decision import Decision, Reason
 from phasewise_operator.scaler.history import History
 from phasewise_operator.schema import seconds
 from phasewise_operator.spec import Spec
-from phasewise_operator.status import Problem, Progress
+from phasewise_operator.status import Problem, Progress, Status
 from phasewise_operator.wording import duration
 from phasewise_wire.metrics import Slo
 from phasewise_wire.roles import POOLS, Role
@@ -30,10 +30,14 @@ class Scene:
     now: float
 
 
-def diagnose(scene: Scene) -> Diagnosis:
+def diagnose(scene: Scene, status: Status) -> Diagnosis:
     clue = _no_worker(scene) or _no_metrics(scene) or _misses(scene)
     role = _pool_of(clue)
     pool, ready = scene.decision.pools[role], scene.progress.ready[role]
+    if (
+        shown := status.pool(role)
+    ) and shown.cold_start_seconds:  # which stands still while pods do not start
+        pool = replace(pool, cold_start_s=shown.cold_start_seconds)
     return Diagnosis(
         phase=clue.phase,
         cause=clue.cause,
@@ -46,15 +50,17 @@ def diagnose(scene: Scene) -> Diagnosis:
 def _no_worker(scene: Scene) -> Clue | None:
     """Requests that wait have not been judged yet, so no miss shows this."""
     ready, problems = scene.progress.ready, scene.progress.problems
-    if not ready[Role.ROUTER] and (problem := problems.get(Role.ROUTER)):
-        return Clue(Phase.PREFILL, Cause.FAILING_WORKERS, (problem.message,))
+    if not ready[Role.ROUTER] and (ready[Role.DECODE] or Role.ROUTER in problems):
+        return Clue(Phase.NONE, Cause.NO_ROUTER, tuple(each.message for each in problems.values()))
     if ready[Role.DECODE] and scene.progress.serving:
         return None
     queued = scene.history.queued(Role.DECODE)
-    if scene.progress.serving and not queued and not problems:
+    if scene.progress.serving and not queued and Role.DECODE not in problems:
         return None  # it is asleep
     waiting = f"{queued:,.0f} requests wait for a worker." if queued else ""
     for part, problem in problems.items():
+        if scene.progress.serving and part not in POOLS:
+            continue  # a revision that was given up does not keep the last one from waking
         phase = Phase.DECODE if part == Role.DECODE else Phase.PREFILL
         return Clue(phase, _cause_of(problem), (problem.message, waiting))
     counts = f"{ready[Role.PREFILL]} prefill and {ready[Role.DECODE]} decode workers are ready."

@@ -29,7 +29,7 @@ def explained(status: Status, previous: Status, scene: Scene, latencies: Sequenc
             decisions.append(resize)
     parts = {
         "measured": measure(scene.history, latencies, scene.spec.slo, previous.measured, scene.now),
-        "diagnosis": diagnose(scene),
+        "diagnosis": diagnose(scene, status),
         "decisions": decisions[-_KEPT_DECISIONS:] or None,
     }
     return status.model_copy(update=parts)

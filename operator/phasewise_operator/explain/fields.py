@@ -28,6 +28,7 @@ class Cause(StrEnum):
     NO_GPUS = "no_gpus"
     SLOW_DECODE_STEP = "slow_decode_step"
     BUSY_ROUTER = "busy_router"
+    NO_ROUTER = "no_router"
     FAILING_WORKERS = "failing_workers"
     NO_METRICS = "no_metrics"
 

@@ -22,6 +22,7 @@ SUMMARIES = {
     Cause.NO_GPUS: "The {pool} pool is too small, and the cluster has no room for its pods.",
     Cause.SLOW_DECODE_STEP: "Even with little load, a decode step outlasts the ITL target.",
     Cause.BUSY_ROUTER: "The routers are slow to take requests in.",
+    Cause.NO_ROUTER: "No router is ready.",
     Cause.FAILING_WORKERS: "Workers fail, or leave in mid-request.",
     Cause.NO_METRICS: "There are no metrics to judge by.",
 }
@@ -65,6 +66,9 @@ _ADVICE = {
         " Or raise slo.itl.target."
     ),
     Cause.BUSY_ROUTER: "Raise router.replicas, or give the routers more CPU in router.template.",
+    Cause.NO_ROUTER: (
+        "Read the state and the logs of the router pods. With router.replicas at 2, one may leave."
+    ),
     Cause.FAILING_WORKERS: (
         "Read the {pool} workers' logs. If they leave for scale-downs or drains, raise rollout.drainTimeout."
     ),
