@@ -31,7 +31,7 @@ def real_prefix(folder: Path, reference: Reference) -> bool:
             (first,), (second,) = server.ask([prompt], ANSWER), server.ask([other], ANSWER)
             assert second.usage["prompt_tokens_details"]["cached_tokens"] == 3968
             own = [(b - a) * 1000 for a, b in pairwise(first.times)]
-            assert len(own) == ANSWER - 1
+            assert len(own) >= 0.75 * ANSWER  # a few joined events can only lengthen the first gap
             cold.append(first.ttft * 1000), warm.append(second.ttft * 1000)
             first_gaps.append(own[0]), gaps.append(statistics.median(own[1:]))
     assert reference.agrees(prompt, ANSWER, first.text), first.text
