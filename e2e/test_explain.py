@@ -70,5 +70,6 @@ def test_a_lack_of_gpus_is_named(ns):
         found = explain(ns)
     assert (found["phase"], found["cause"]) == ("prefill", "no_gpus")
     assert "Insufficient nvidia.com/gpu" in found["evidence"][-1]
-    assert "prompt tokens/s arrive" in found["decisions"][0]["message"]
+    first = found["decisions"][0]
+    assert (first["pool"], first["fromReplicas"], "arriv" in first["message"]) == ("prefill", 1, True)
     ns.run("delete", "pwsvc", "chat", "--cascade=foreground")  # the next test may need the GPUs
