@@ -126,7 +126,8 @@ async def test_a_client_that_does_not_read_holds_up_only_itself_and_is_cut_off_i
         with socket.create_connection(("127.0.0.1", running.port)) as deaf:
             body = orjson.dumps({"model": name, "prompt": "a", "max_tokens": 16_000, "stream": True})
             await asyncio.to_thread(deaf.sendall, raw_request(body))
-            await eventually(lambda: running.metric(metrics.DECODED_TOKENS) > 200)
+            answers = running.decode[0].worker.requests.values()  # rendering metrics would starve the loop
+            await eventually(lambda: any(each.generated > 200 for each in answers))
             assert await running.text(model=name, prompt="b")
             await eventually(lambda: running.metric(metrics.RESPONSES, outcome="abandoned"))
             await running.idle()

@@ -109,9 +109,13 @@ async def test_in_chunks_that_split_blocks(check, expected):
 
 
 async def test_under_preemption(check):
-    async with stack(REAL, decode=[{"kv_cache_tokens": 400}]) as running:
-        go, checking = running.decode[0].pause(), asyncio.create_task(check(running, at_once=True))
-        await eventually(lambda: running.metric(metrics.JUDGED, slo="ttft") == len(QUESTIONS))
-        go.set()  # only now, or a quick decode would finish each answer before the next came
-        await checking
-        assert running.decode[0].metric(metrics.PREEMPTIONS) > 0
+    """Whether a cache runs out depends on the order of admission, so several sizes are tried."""
+    for tokens in (400, 304, 512, 352, 608):
+        async with stack(REAL, decode=[{"kv_cache_tokens": tokens}]) as running:
+            go, checking = running.decode[0].pause(), asyncio.create_task(check(running, at_once=True))
+            await eventually(lambda: running.metric(metrics.JUDGED, slo="ttft") == len(QUESTIONS))
+            go.set()  # only now, or a quick decode would finish each answer before the next came
+            await checking
+            if preempted := running.decode[0].metric(metrics.PREEMPTIONS):
+                break
+    assert preempted > 0
